@@ -39,10 +39,18 @@ class Caller:
         """A command and its variables are as private as the sandbox."""
         return self.permits.allow("access_sandboxes", owner.account, owner.principal)
 
-    def require_control(self, owner: Owner) -> None:
+    def may_control(self, owner: Owner) -> bool:
         """Stopping or changing work takes the right to tear down its framework, unless the work is her own."""
-        if owner.principal is None or owner.principal != self.permits.principal:
+        is_own = owner.principal is not None and owner.principal == self.permits.principal
+        return is_own or self.permits.allow("teardown_frameworks", owner.principal)
+
+    def require_control(self, owner: Owner) -> None:
+        if not self.may_control(owner):
             self.permits.require("teardown_frameworks", [owner.principal])
+
+    def rerunning(self, owner: Owner) -> "Caller":
+        """A caller who names no account, such as a browser, asks for the one that `owner`'s work ran as."""
+        return Caller(self.permits, self.account or owner.account)
 
     def admit(self, settings: T) -> tuple[T, Submitter]:
         """Fill in the default role, and refuse now what the master would refuse at each launch."""

@@ -5,7 +5,7 @@ A read takes its input from the query, and a change from a JSON body.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -26,6 +26,7 @@ from offerd.model.listings.jobs import (
 from offerd.wire.steps import Steps
 
 _Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 
 
 class Input(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -41,6 +42,11 @@ class _JobsQuery(Input):
     before: int | None = None
     state: str = ""  # Several are joined by commas.
     user: str | None = None
+    search: str = ""  # An ID, or a part of a name, a user or a role.
+    after: str = ""  # Only the jobs that wait for this one.
+    needed_by: str = ""  # Only the jobs that this one waits for.
+    offset: _Count = 0
+    sort: Literal["latest", "failures"] = "latest"
 
 
 class JobQuery(_Named):
@@ -56,6 +62,7 @@ class _AttemptsQuery(Input):
     before: int | None = None
     index: int | None = None
     state: AttemptState | None = None
+    most_live: _Count | None = None
 
 
 class _Submission(Input):
@@ -86,14 +93,24 @@ class Route(NamedTuple):
 def _jobs(core: JobsCore, caller: Caller, query: _JobsQuery) -> object:
     if unknown := (states := set(filter(None, query.state.split(",")))).difference(JobState):
         raise InvalidError(f"{min(unknown)!r} is not a state of a job. Choose from {', '.join(JobState)}.")
-    return Views(core, caller).jobs(query.limit, query.before, {JobState(it) for it in states}, query.user)
+    return Views(core, caller).jobs(
+        query.limit,
+        query.before,
+        {JobState(it) for it in states},
+        query.user,
+        search=query.search,
+        after=core.job(caller, query.after) if query.after else None,
+        needed_by=core.job(caller, query.needed_by) if query.needed_by else None,
+        offset=query.offset,
+        failures_first=query.sort == "failures",
+    )
 
 
 def _attempts(core: JobsCore, caller: Caller, query: _AttemptsQuery) -> Steps[AttemptPage]:
     if (query.job is None) == (query.service is None):
         raise InvalidError("Name either a 'job' or a 'service'.")
     of = core.service(caller, query.service) if query.service is not None else core.job(caller, query.job or "")
-    return Views(core, caller).attempts(of, query.limit, query.before, query.index, query.state)
+    return Views(core, caller).attempts(of, query.limit, query.before, query.index, query.state, query.most_live)
 
 
 def _submit(core: JobsCore, caller: Caller, call: _Submission) -> JobRecord:
@@ -101,6 +118,7 @@ def _submit(core: JobsCore, caller: Caller, call: _Submission) -> JobRecord:
 
 
 def _resubmit(core: JobsCore, caller: Caller, call: _Resubmission) -> Steps[JobRecord]:
+    caller = caller.rerunning(core.queue.owner_of(core.job(caller, call.name)))
     return Views(core, caller).job((yield from core.resubmit(caller, call.name, call.only_failed, call.token)))
 
 
@@ -110,14 +128,13 @@ def _pause(core: JobsCore, caller: Caller, call: _Named, is_paused: bool) -> Sch
 
 READS = {
     "": Route(_JobsQuery, _jobs),
-    "/job": Route(JobQuery, lambda core, who, it: Views(core, who).job(core.job(who, it.name), in_full=True)),
+    "/job": Route(JobQuery, lambda core, who, it: Views(core, who).one_job(core.job(who, it.name))),
     "/attempts": Route(_AttemptsQuery, _attempts),
     "/services": Route(Input, lambda core, who, _: Views(core, who).services()),
-    "/service": Route(_Named, lambda core, who, it: Views(core, who).service(core.service(who, it.name), in_full=True)),
+    "/service": Route(_Named, lambda core, who, it: Views(core, who).one_service(core.service(who, it.name))),
     "/schedules": Route(Input, lambda core, who, _: Views(core, who).schedules()),
-    "/schedule": Route(
-        _Named, lambda core, who, it: Views(core, who).schedule(core.definition(who, it.name), in_full=True)
-    ),
+    "/schedule": Route(_Named, lambda core, who, it: Views(core, who).one_schedule(core.definition(who, it.name))),
+    "/requests": Route(Input, lambda core, who, _: {"items": list(Views(core, who).requests())}),
     "/prometheus": Route(Input, lambda core, who, _: Views(core, who).for_prometheus()),
     "/traefik": Route(Input, lambda core, who, _: Views(core, who).for_traefik()),
 }

@@ -120,6 +120,10 @@ class OfferMatcher:
         queue = self._waiting.queue_of(job)
         return queue.name if queue and queue.uses_requests else None
 
+    def requests(self) -> Iterable[RequestQueue]:
+        """The queues that the master is asked for."""
+        return self._waiting.front()
+
     def _ask_soon(self) -> None:
         self._ask_timer = self._ask_timer or self._clock.call_later(
             max(0, self._next_ask - self._clock.monotonic()), self._ask

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 import structlog
 
 from offerd.client.scheduler.matcher import OfferMatcher
-from offerd.client.scheduler.queues import WaitingJob
+from offerd.client.scheduler.queues import RequestQueue, WaitingJob
 from offerd.jobs.state.attempts import ENDED, End, end_of, fields_of, is_summary_of_end
 from offerd.jobs.state.history import PastAttempt
 from offerd.jobs.state.stored import Attempt, StoredFramework, Table
@@ -120,6 +120,9 @@ class Framework:
             return Wait("The jobs framework is connecting to the master.")
         where = " on an agent that is not about to be drained or maintained" if avoids_downtimes else ""
         return Wait(f"Waiting for resources{where}.", self._stored.id, self._matcher.request_name(waiter))
+
+    def requests(self) -> Iterable[RequestQueue]:
+        return self._matcher.requests()
 
     def downtimes(self) -> Iterable[Downtime]:
         return self._downtimes.values()
