@@ -1,5 +1,6 @@
 """The dashboard's page and files, and the paged lists under /offerd/ that it and the command line read."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -29,6 +30,7 @@ Read: TypeAlias = Callable[[Master, dict[str, str]], object]
 
 FILES_PATH = "/offerd/web"
 
+_CHART_LIBRARY = "django/static/chartkick/Chart.bundle.js"  # Chart.js, in the package `chartkick`.
 _TYPES = {
     "html": "text/html; charset=utf-8",
     "css": "text/css; charset=utf-8",
@@ -100,10 +102,16 @@ def _page(request: Request) -> Response:
 def _file(request: Request) -> Response:
     if (response := _responses().get(request.path.removeprefix(f"{FILES_PATH}/"))) is None:
         raise NotFoundError(f"No file at {request.path!r}")
-    return response
+    is_known = response.headers["ETag"].encode() in request.headers.get(b"if-none-match", b"")
+    return Response(304, b"", headers=response.headers) if is_known else response
 
 
 @cache
 def _responses() -> dict[str, Response]:
-    kinds = {file: _TYPES.get(file.name.rpartition(".")[2]) for file in (files("offerd") / "web").iterdir()}
-    return {file.name: Response(200, file.read_bytes(), kind, _HEADERS) for file, kind in kinds.items() if kind}
+    responses = {}
+    for file in (*(files("offerd") / "web").iterdir(), files("chartkick") / _CHART_LIBRARY):
+        if kind := _TYPES.get(file.name.rpartition(".")[2]):
+            body = file.read_bytes()
+            tag = f'"{hashlib.sha256(body).hexdigest()[:24]}"'
+            responses[file.name] = Response(200, body, kind, _HEADERS | {"ETag": tag})
+    return responses
