@@ -60,13 +60,13 @@ ROUTES = {
         "/, /offerd/web, /redirect": PUBLIC,
         "/state-summary, /frameworks, /tasks, /roles, /metrics/snapshot, /metrics, /offerd/why": WORK,
         "/offerd/task, /offerd/tasks, /offerd/framework, /offerd/frameworks": WORK,
-        "/offerd/usage": ANY_USER,
+        "/offerd/usage, /offerd/task-use": ANY_USER,
         "/slaves, /weights, /quota, /maintenance/status, /maintenance/schedule, /files/debug": ANY_USER,
         "/offerd/overview, /offerd/history, /offerd/agent, /offerd/agents, /offerd/agent-map": ANY_USER,
         "/offerd/jobs, /offerd/offers, /offerd/requests, /offerd/roles, /registrar(1)/registry": ANY_USER,
         "/offerd/whoami, /offerd/token, /offerd/agent-metrics, POST /api/v1/scheduler": ANY_USER,
         "/offerd/sandbox/browse, /files/browse, /files/read, /files/download": NO_VIEWER,
-        "/offerd/sandbox/read, /offerd/sandbox/download": (SEES, SEES, IN, 403, 401, 401),
+        "/offerd/sandbox/read, /offerd/sandbox/text, /offerd/sandbox/download": (SEES, SEES, IN, 403, 401, 401),
         "POST /teardown, POST /offerd/kill": OWNER,
         "PUT /weights, POST /quota, DELETE /quota/db": ADMIN,
         "POST /reserve, POST /unreserve, POST /create-volumes, POST /destroy-volumes": ADMIN,
@@ -234,8 +234,8 @@ class Callers:
         }
 
     def query(self, path):
-        task, is_file = self.task, path.endswith(("read", "download"))
-        if path.startswith("/offerd/sandbox"):
+        task, is_file = self.task, path.endswith(("read", "text", "download"))
+        if path.startswith(("/offerd/sandbox", "/offerd/task-use")):
             return f"id={task['id']}&path={'stdout' * is_file}"
         by_kind = {"task": task["id"], "framework": task["framework_id"], "agent": self.agent_id}
         if (kind := path.removeprefix("/offerd/")) in by_kind:

@@ -46,7 +46,7 @@ ROUTES = {
     | dict.fromkeys(("/state-summary", "/frameworks", "/slaves", "/tasks", "/roles", "/weights", "/quota"), FILTERED)
     | dict.fromkeys(("/offerd/why", "/registrar(1)/registry"), FILTERED)
     | {f"/offerd/{name}": FILTERED for name in ("overview", "history", "agent-map", "offers", "requests", "roles")}
-    | {"/offerd/usage": FILTERED}
+    | {"/offerd/usage": FILTERED, "/offerd/task-use": FILTERED}
     | {f"/offerd/{name}{many}": FILTERED for name in ("task", "agent", "framework") for many in ("", "s")}
     | {"/offerd/web": PUBLIC, "/offerd/whoami": FILTERED, "/offerd/users": READ_BY_ACL}
     | {"/offerd/token": FILTERED, "/offerd/agent-metrics": READ_BY_ACL}
@@ -54,7 +54,7 @@ ROUTES = {
     | {f"/offerd/jobs{path}": FILTERED for path in jobs_api.READS}
     | {f"POST /offerd/jobs{path}": ANY_PRINCIPAL for path in jobs_api.CHANGES}  # Rights are applied by job.
     | {f"POST /offerd/users/{verb}": CHANGE for verb in ("add", "change", "revoke")}
-    | {f"/offerd/sandbox/{name}": ANY_PRINCIPAL for name in ("browse", "read", "download")}
+    | {f"/offerd/sandbox/{name}": ANY_PRINCIPAL for name in ("browse", "read", "text", "download")}
     | dict.fromkeys((*FILES, "POST /api/v1/scheduler"), ANY_PRINCIPAL)
     | dict.fromkeys(("PUT /weights", "POST /quota", "DELETE /quota/db", "POST /teardown", "POST /offerd/kill"), CHANGE)
     | dict.fromkeys(("POST /reserve", "POST /unreserve", "POST /create-volumes", "POST /destroy-volumes"), CHANGE)

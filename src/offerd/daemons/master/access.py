@@ -26,11 +26,11 @@ _STOP = Rule(Realm.CHANGE, "stop_maintenances")
 ROUTES = COMMON_ROUTES | {
     "": PUBLIC,  # The dashboard's page. A master that does not lead sends every caller to the one that does.
     "/offerd/web": PUBLIC,
-    **{f"/offerd/sandbox/{name}": Rule(Realm.SANDBOX) for name in ("browse", "read", "download")},
+    **{f"/offerd/sandbox/{name}": Rule(Realm.SANDBOX) for name in ("browse", "read", "text", "download")},
     "/redirect": PUBLIC,
     "/api/v1/scheduler": Rule(Realm.SCHEDULER),
     **dict.fromkeys(("/state-summary", "/frameworks", "/slaves", "/tasks", "/roles", "/offerd/why"), READ),
-    "/offerd/usage": READ,
+    **dict.fromkeys(("/offerd/usage", "/offerd/task-use"), READ),
     **{f"/offerd/{name}": READ for name in ("overview", "history", "agent-map", "offers", "requests", "roles")},
     **{f"/offerd/{name}{many}": READ for name in ("task", "agent", "framework") for many in ("", "s")},
     **dict.fromkeys(("/registrar(1)/registry", "GET /weights", "GET /quota"), READ),

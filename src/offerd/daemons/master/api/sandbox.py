@@ -2,68 +2,60 @@
 
 The master lends the viewer none of its own rights. It checks its own ACLs, and the agent then checks the viewer's
 token, or the credentials that she gave for the agent. Her credentials for the master never go to an agent, which could
-misuse them. /offerd/agent-metrics passes an agent's /metrics on in the same way.
+misuse them. /offerd/task-use and /offerd/agent-metrics pass on what an agent measures in the same way.
 """
 
 import asyncio
 import contextlib
 import re
-import socket
 import stat
 from base64 import b64encode
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
-from google.protobuf.message import DecodeError
-from yarl import URL
 
 from offerd.daemons.master.access import MasterAccess
+from offerd.daemons.master.api.agent_client import MAX_ANSWER_BYTES, AgentClient
 from offerd.daemons.master.api.dashboard import PRIVATE, query_by_id
 from offerd.daemons.master.api.vouching import Vouching
 from offerd.daemons.master.long_calls import LongCalls, outcome
 from offerd.daemons.prometheus import CONTENT_TYPE
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
-from offerd.master.state.records import Agent
+from offerd.master.state.records import Agent, Framework
+from offerd.master.views import terminal
 from offerd.master.views.paged import tasks
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError
 from offerd.model.legacy_json import Json
 from offerd.model.listings.query import Query
+from offerd.model.parsers import MEGABYTE
 from offerd.model.services import address_of
-from offerd.model.tasks import TERMINAL_TASK_STATES, sandbox_of
+from offerd.model.tasks import TERMINAL_TASK_STATES, container_of, sandbox_of
 from offerd.net.callers import Caller
-from offerd.net.client import CONNECT_SECONDS, BrokenConnectionError, ClientConnection, ClientResponse
-from offerd.net.http import HttpError, Request, Response, Takeover, chunk
-from offerd.net.tls import Tls
+from offerd.net.http import Request, Response, Takeover, chunk
 from offerd.wire import ids
 from offerd.wire.codec import JSON, mend_text
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 from offerd.wire.proto.agent_pb2 import Response as AgentResponse
+from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 
 MAX_READ_BYTES = 256 << 10
+TEXT_BYTES = 64 << 10  # So much of a file is rendered at once.
 MAX_UNSENT_BYTES = 1 << 20  # Past this, a download waits for the browser.
 DRAIN_POLL_SECONDS = 0.01
-
 
 _METHODS = ("GET", "POST")
 _BYTES = "application/octet-stream"
 # What a task wrote must never run as a page of the master's.
 _INERT = PRIVATE | {"Content-Security-Policy": "default-src 'none'; sandbox"}
 
-TIMEOUT_SECONDS = 30
-MAX_ANSWER_BYTES = 32 << 20
-MAX_REASON_BYTES = 500
-BAD_GATEWAY = 502
-
-_PROTOBUF = {"Content-Type": "application/x-protobuf", "Accept": "application/x-protobuf"}
-
 
 class _File(NamedTuple):
-    client: "AgentClient"
+    client: AgentClient
     path: str  # The path on the agent.
     fields: dict[str, str]
 
@@ -74,11 +66,13 @@ class SandboxApi:
         self._calls = LongCalls(master.backlog)
 
     def add_routes(self) -> None:
-        for name, serve in (("browse", _browse), ("read", _read), ("download", self._download)):
+        verbs = ("browse", _browse), ("read", _read), ("text", self._text), ("download", self._download)
+        for name, serve in verbs:
             self._shell.router.add(f"/offerd/sandbox/{name}", partial(self._answer, serve), _METHODS)
+        self._shell.router.add("/offerd/task-use", self._use, _METHODS)
         self._shell.router.add("/offerd/agent-metrics", self._metrics, ("GET",))
 
-    def _client(self, request: Request, agent: Agent) -> "AgentClient":
+    def _client(self, request: Request, agent: Agent) -> AgentClient:
         token = self._vouching.token_for(request.caller, agent)
         return AgentClient(address_of(agent.pid), self._shell.tls, _login(request.caller, request.form, token))
 
@@ -86,28 +80,93 @@ class SandboxApi:
         async with self._client(request, self._vouching.agent_at(request)).open("/metrics") as response:
             return Response(200, await response.read(MAX_ANSWER_BYTES), CONTENT_TYPE, _INERT)
 
+    async def _use(self, request: Request) -> Response:
+        """What a task asked for, and what it uses or, once it has ended, the most memory that it used."""
+        _, task = await self._find(request)
+        asked = {
+            name: sum(it.scalar.value for it in task.resources if it.name == name) for name in ("cpus", "mem", "disk")
+        }
+        use: Json = {"asked": asked, "ended": task.state in TERMINAL_TASK_STATES}
+        if use["ended"]:
+            use["peak_memory"] = max((it.peak_memory_bytes / MEGABYTE for it in task.statuses), default=0) or None
+        elif container := container_of(task):
+            call = Call(type=Call.GET_CONTAINERS, get_containers=Call.GetContainers(show_nested=True))
+            answer = await self._client(request, self._agent(task.agent_id.value)).call(call)
+            for it in answer.get_containers.containers:
+                if it.container_id.value == container.value:
+                    is_shared = task.HasField("executor_id") and not container.HasField("parent")
+                    use |= _measured(it.resource_statistics) | {"is_shared": is_shared}
+        return _json(use)
+
+    async def _find(self, request: Request) -> tuple[Framework, pb.Task]:
+        search = tasks.find(self._access.view(self._master, request.caller), query_by_id(request.query))
+        framework, listing = await outcome(self._calls.submit(object(), search))
+        return framework, mend_text(pb.Task.FromString(listing.encoded))
+
+    def _agent(self, agent_id: str) -> Agent:
+        if agent := self._master.agents.get(ids.encode(agent_id)):
+            return agent
+        raise NotFoundError(f"The task was on the agent {agent_id}, which is not in the cluster now.")
+
     async def _answer(
         self, serve: Callable[[_File], Awaitable[Response | Takeover]], request: Request
     ) -> Response | Takeover:
-        master, fields = self._master, request.query
-        search = tasks.find(self._access.view(master, request.caller), query_by_id(fields))
-        framework, listing = await outcome(self._calls.submit(object(), search))
-        task = mend_text(pb.Task.FromString(listing.encoded))
-        agent = master.agents.get(task.agent_id.SerializeToString())
-        if permits := self._access.permits(request.caller):
+        try:
+            framework, task = await self._find(request)
+            self._require_access(request.caller, framework, task)
+        except NotFoundError:
+            if (forgotten := self._forgotten(request)) is None:
+                raise
+            task = forgotten
+        client = self._client(request, self._agent(task.agent_id.value))
+        latest = task.state not in TERMINAL_TASK_STATES or not await client.is_offerd()
+        path = f"{sandbox_of(task, latest)}/{request.query.get('path', '')}".rstrip("/")
+        # Check the whole path, since a part of it comes from status updates, which the executor writes.
+        if ".." in path.split("/") or "\0" in path:
+            raise InvalidError("'path' must stay inside the task's sandbox")
+        return await serve(_File(client, path, request.query))
+
+    def _require_access(self, caller: Caller, framework: Framework, task: pb.Task) -> None:
+        if permits := self._access.permits(caller):
+            agent = self._master.agents.get(task.agent_id.SerializeToString())
             executor = agent.executor(framework.id, ids.encode(task.executor_id.value)) if agent else None
             users = [task.user, *([(executor.spec.user or b"").decode(errors="replace")] if executor else [])]
             info = framework.info
             permits.require("access_sandboxes", [user or info.user for user in users], info.principal)
-        if agent is None:
-            raise NotFoundError(f"The task was on the agent {task.agent_id.value}, which is not in the cluster now.")
-        client = self._client(request, agent)
-        latest = task.state not in TERMINAL_TASK_STATES or not await client.is_offerd()
-        path = f"{sandbox_of(task, latest)}/{fields.get('path', '')}".rstrip("/")
-        # Check the whole path, since a part of it comes from status updates, which the executor writes.
-        if ".." in path.split("/") or "\0" in path:
-            raise InvalidError("'path' must stay inside the task's sandbox")
-        return await serve(_File(client, path, fields))
+
+    def _forgotten(self, request: Request) -> pb.Task | None:
+        """The task that the query describes with its `agent`. The jobs framework keeps far more tasks than the master.
+
+        The master cannot tell whose it was. So the viewer must be free to read any sandbox, or get a token, by which
+        the agent applies the master's ACLs.
+        """
+        task_id, framework_id, agent_id = (request.query.get(it) for it in ("id", "framework", "agent"))
+        if not (task_id and framework_id and agent_id):
+            return None
+        permits = self._access.permits(request.caller)
+        if permits and not all(map(permits.allow_all, ("access_sandboxes", "view_frameworks", "view_tasks"))):
+            token = self._vouching.token_for(request.caller, self._agent(agent_id))
+            if not token or request.form.get("agent_principal"):
+                return None
+        task = pb.Task()
+        task.task_id.value, task.framework_id.value, task.agent_id.value = task_id, framework_id, agent_id
+        return task
+
+    async def _text(self, file: _File) -> Response:
+        """Render the part of a file that starts at `offset`, or ends at `before`, or else its last part."""
+        offset, before, data = _byte_count(file, "offset"), _byte_count(file, "before"), b""
+        if offset is None:
+            end = (await _read_once(file, 0, 0)).size if before is None else before
+            start = max(0, end - TEXT_BYTES)
+        else:
+            start, end = offset, offset + TEXT_BYTES
+        while True:  # Mesos's agent gives less than it is asked for.
+            found = await _read_once(file, start + len(data), end - start - len(data))
+            data += found.data
+            if not found.data or start + len(data) >= min(end, found.size):
+                break
+        steps = terminal.render(data[:TEXT_BYTES], start, found.size, may_skip=offset is None)
+        return _json(await outcome(self._calls.submit(object(), steps)))
 
     async def _download(self, file: _File) -> Takeover:
         pieces = _pieces(file)
@@ -147,8 +206,7 @@ async def _browse(file: _File) -> Response:
     """List one page of a folder, ordered by name."""
     query, call = Query.of(file.fields), Call(type=Call.LIST_FILES, list_files=Call.ListFiles(path=file.path))
     infos = (await file.client.call(call)).list_files.file_infos
-    listing = {"total": len(infos), "files": [_entry(mend_text(info)) for info in query.cut(infos)]}
-    return Response(200, msgspec.json.encode(listing), JSON.value, _INERT)
+    return _json({"total": len(infos), "files": [_entry(mend_text(info)) for info in query.cut(infos)]})
 
 
 def _entry(info: pb.FileInfo) -> Json:
@@ -163,13 +221,35 @@ def _entry(info: pb.FileInfo) -> Json:
 
 async def _read(file: _File) -> Response:
     """Read from `offset` on, as much as the agent gives at once. The header `Offerd-File-Size` has the file's size."""
-    length = file.fields.get("length", str(MAX_READ_BYTES))
-    if not re.fullmatch(r"[0-9]{1,18}", length):
-        raise InvalidError(f"'length' must be a number of bytes, and not {length!r}")
-    wanted = Call.ReadFile(path=file.path, offset=Query.of(file.fields).offset, length=min(int(length), MAX_READ_BYTES))
-    found = (await file.client.call(Call(type=Call.READ_FILE, read_file=wanted))).read_file
+    length = _byte_count(file, "length")
+    found = await _read_once(file, _byte_count(file, "offset") or 0, MAX_READ_BYTES if length is None else length)
     headers = _INERT | {"Offerd-File-Size": str(found.size), "Content-Disposition": "attachment"}
     return Response(200, found.data, _BYTES, headers)
+
+
+async def _read_once(file: _File, offset: int, length: int) -> AgentResponse.ReadFile:
+    wanted = Call.ReadFile(path=file.path, offset=offset, length=min(length, MAX_READ_BYTES))
+    return (await file.client.call(Call(type=Call.READ_FILE, read_file=wanted))).read_file
+
+
+def _byte_count(file: _File, name: str) -> int | None:
+    if (text := file.fields.get(name)) and not re.fullmatch(r"[0-9]{1,18}", text):
+        raise InvalidError(f"'{name}' must be a number of bytes, and not {text!r}")
+    return int(text) if text else None
+
+
+def _measured(it: ResourceStatistics) -> Json:
+    return {
+        "time": it.timestamp,
+        "cpu_seconds": it.cpus_user_time_secs + it.cpus_system_time_secs,
+        "throttled_seconds": it.cpus_throttled_time_secs,
+        "mem": it.mem_rss_bytes / MEGABYTE,
+        "disk": it.disk_used_bytes / MEGABYTE if it.HasField("disk_used_bytes") else None,
+    }
+
+
+def _json(value: object) -> Response:
+    return Response(200, msgspec.json.encode(value), JSON.value, _INERT)
 
 
 def _login(caller: Caller, form: dict[str, str], token: str | None) -> dict[str, str]:
@@ -184,75 +264,3 @@ def _login(caller: Caller, form: dict[str, str], token: str | None) -> dict[str,
     if caller.is_trusted and not (caller.principal or principal):
         return {}
     return {"Authorization": "Basic " + b64encode(f"{principal}:{secret}".encode()).decode()}
-
-
-class AgentClient:
-    """Asks an agent, on one connection for each request, and only at `address`: a redirect counts as a refusal."""
-
-    def __init__(self, address: str, tls: Tls | None, headers: Mapping[str, str]) -> None:
-        self._address, self._tls, self._headers = address, tls, headers
-
-    async def is_offerd(self) -> bool:
-        async with self.open("/version") as response:
-            with contextlib.suppress(msgspec.DecodeError):
-                return "offerd_version" in msgspec.json.decode(await response.read(MAX_ANSWER_BYTES), type=dict)
-        return False
-
-    async def call(self, call: Call) -> AgentResponse:
-        async with self.open("/api/v1", call.SerializeToString()) as response:
-            try:
-                return AgentResponse.FromString(await response.read(MAX_ANSWER_BYTES))
-            except DecodeError:
-                raise BrokenConnectionError("its answer is too large, or is not that of an agent") from None
-
-    @contextlib.asynccontextmanager
-    async def open(self, path: str, call: bytes | None = None, /, **query: str) -> AsyncIterator[ClientResponse]:
-        """Send a request. Any status but 200 raises an `HttpError` that is fit to pass on to the viewer."""
-        url, headers = URL(f"http://{self._address}{path}").with_query(query), {**self._headers, **_PROTOBUF}
-        try:
-            with contextlib.closing(await self._connect()) as connection, contextlib.ExitStack() as cleanup:
-                response = connection.send(url, call, headers if call else self._headers, TIMEOUT_SECONDS)
-                cleanup.callback(response.release)
-                await response.read_head()
-                if response.status != 200:
-                    raise _refusal(response.status, await response.read(MAX_REASON_BYTES))
-                yield response
-        except BrokenConnectionError as error:
-            raise HttpError(BAD_GATEWAY, f"The master cannot read from the agent at {self._address}: {error}") from None
-
-    async def _connect(self) -> ClientConnection:
-        """Connect as the master's libprocess links do, so that the same certificates are accepted."""
-        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
-        opened: asyncio.Future[asyncio.StreamWriter] = loop.create_future()
-        protocol = asyncio.StreamReaderProtocol(reader, lambda _, writer: opened.set_result(writer))
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                if self._tls:
-                    await self._tls.connect(protocol, self._address, partial(_dial, self._address))
-                else:
-                    await loop.create_connection(lambda: protocol, sock=await _dial(self._address))
-                return ClientConnection(reader, await opened)
-        except ConnectionRefusedError:
-            raise BrokenConnectionError("it is not running, or its port is closed to the master") from None
-        except OSError as error:
-            raise BrokenConnectionError(error.strerror or str(error) or "it does not answer") from None
-
-
-async def _dial(address: str) -> socket.socket:
-    ip, _, port = address.rpartition(":")
-    with contextlib.ExitStack() as on_failure:
-        link = on_failure.enter_context(socket.socket())
-        link.setblocking(False)
-        await asyncio.get_running_loop().sock_connect(link, (ip, int(port)))
-        on_failure.pop_all()
-    return link
-
-
-def _refusal(status: int, body: bytes) -> HttpError:
-    reason = body.decode(errors="replace").strip()
-    if status == 401:  # A 401 would make the browser ask for the master's credentials again.
-        remedy = "Give a principal and a secret from its --http_credentials."
-        return HttpError(403, f"The agent wants credentials of its own. {remedy}", Offerd_Agent_Login="needed")
-    if status == 404:
-        return HttpError(404, "The agent has no such file. It may not be written yet, or have been cleaned up.")
-    return HttpError(status if status in (400, 403) else BAD_GATEWAY, f"The agent refuses: {reason or status}")
