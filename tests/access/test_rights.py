@@ -156,7 +156,7 @@ COMMAND_LINES = {
     "reactivate {idle}": CHANGES,
     "mark-gone {idle} --yes": CHANGES,
 }
-WITHOUT_LOGIN = {"local", "master", "agent", "init-security", "join", "registry", "completion"}
+WITHOUT_LOGIN = {"local", "master", "agent", "init-security", "join", "registry", "jvm-classpath", "completion"}
 OWNERS_WORK = f"""
 job.once = {{ command = ["echo", "{TASK}"], cpus = 0.1, constraints = ["hostname={FIRST}"] }}
 job.unplaced = {{ command = ["true"], cpus = 1000, overlap = true }}

@@ -43,6 +43,10 @@ def user_base(version, *requirements):
     return _cached(install, version, *requirements)
 
 
+def spark_home():
+    return next(environment("3.11", "pyspark==3.5.10").parent.glob("lib/*/site-packages/pyspark"))
+
+
 def go_program(name):
     """One of ours in clients/, built on Debian's mesos-go."""
     if not (shutil.which("go") and (DEBIAN_GOPATH / "src/github.com/mesos/mesos-go").exists()):

@@ -63,6 +63,7 @@ GROUPS = {
         "join": ("setup.joining:join", "Turn such a token into this machine's certificate and identity."),
         "import": ("setup.registry:import_registry", "Copy a running Mesos master's registry, to take its place."),
         "registry": ("setup.registry", "Copy a registry between a work directory, ZooKeeper and a file."),
+        "jvm-classpath": ("setup.jvm", "Print the classes with which Spark or Flink needs no libmesos."),
         "completion": ("setup.shell", "Print the script for completion in bash, zsh or fish."),
     },
 }

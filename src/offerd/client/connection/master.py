@@ -9,6 +9,7 @@ from yarl import URL
 
 from offerd.client.connection.http import JSON, PROTOBUF, Http, UnreachableError
 from offerd.client.connection.leader import Leader
+from offerd.client.connection.login import Login
 from offerd.model.errors import InvalidError, UnsupportedError
 from offerd.wire.sizes import MAX_BODY_BYTES
 
@@ -24,9 +25,9 @@ ITEMS_PER_CALL = 500  # This many roles or machines fit in a call, however long 
 class MasterConnection:
     """The part of `Operator` that sends any call or GET to the leading master. Use it inside `async with`."""
 
-    def __init__(self, master: str | None = None) -> None:
-        """`master` defaults to the one that the command line would use."""
-        self.leader = Leader(master)
+    def __init__(self, master: str | None = None, login: Login | None = None) -> None:
+        """`master` and `login` default to those that the command line would use."""
+        self.leader = Leader(master, login)
         self.login = self.leader.login
         self.http = Http("master", self.login)
         self._is_offerd: dict[URL, bool] = {}  # By URL, since masters differ during a migration from Mesos.

@@ -40,6 +40,10 @@ _GROUPS = {Call.ACCEPT: "answers", Call.DECLINE: "answers", Call.KILL: "kills"}
 class FrameworkError(OfferdError):
     """The master has removed this framework, or refuses to let it subscribe."""
 
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason  # In the master's own words.
+
     @property
     def is_removed(self) -> bool:
         return "has been removed" in str(self)
@@ -76,8 +80,12 @@ class _Stream:
         await self.acknowledgements.join()
 
 
+def _all_suppressed(info: FrameworkInfo) -> Call.Subscribe:
+    return Call.Subscribe(framework_info=info, suppressed_roles=info.roles)
+
+
 class Subscription:
-    """Subscribes with every role suppressed, so that offers only come once they are asked for."""
+    """By default it subscribes with every role suppressed, so that offers only come once they are asked for."""
 
     def __init__(
         self,
@@ -88,6 +96,7 @@ class Subscription:
         on_lost: Callable[[OfferdError], None],
         master_has_limits: bool,
         on_refused: Callable[[OfferdError], bool] = lambda _: False,
+        subscribe_with: Callable[[FrameworkInfo], Call.Subscribe] = _all_suppressed,
     ) -> None:
         """`on_refused` returns whether it has dealt with the refusal of a call, so that the stream can go on."""
         self.info = info
@@ -96,6 +105,7 @@ class Subscription:
         self._on_event = on_event
         self._on_lost = on_lost
         self._on_refused = on_refused
+        self._subscribe_with = subscribe_with
         self._master_has_limits = master_has_limits
         self._stream: _Stream | None = None
         self._subscribed = asyncio.Event()
@@ -159,8 +169,7 @@ class Subscription:
         return True
 
     async def _subscribe(self, url: URL) -> None:
-        subscribe = Call.Subscribe(framework_info=self.info, suppressed_roles=self.info.roles)
-        call = Call(type=Call.SUBSCRIBE, subscribe=subscribe)
+        call = Call(type=Call.SUBSCRIBE, subscribe=self._subscribe_with(self.info))
         if self.info.HasField("id"):
             call.framework_id.CopyFrom(self.info.id)
         try:
@@ -192,7 +201,8 @@ class Subscription:
         async for data in response.chunks():
             for event in map(Event.FromString, decoder.feed(data)):
                 if event.type == Event.ERROR:
-                    raise FrameworkError(f"The master ended framework {self.info.name!r}: {event.error.message}")
+                    reason = event.error.message
+                    raise FrameworkError(f"The master ended framework {self.info.name!r}: {reason}", reason)
                 if event.type == Event.SUBSCRIBED:
                     self.info.id.CopyFrom(event.subscribed.framework_id)
                     self._stream = stream
