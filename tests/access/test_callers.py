@@ -273,6 +273,12 @@ def test_a_proxied_request_lacks_the_trust_of_the_proxys_user(closed, secured, h
         assert trusted.ask(closed.agent, "GET", "/files/browse?path=/", **proxied) == 403
 
 
+def test_a_request_in_http_1_0_is_taken_for_a_proxys(closed):
+    with contextlib.closing(User()) as trusted, trusted.connect(closed.agent.port) as link:
+        link.sendall(b"GET /files/browse?path=/ HTTP/1.0\r\n\r\n")
+        assert link.recv(12) == b"HTTP/1.1 403"
+
+
 def test_a_caller_who_may_read_no_sandbox_sees_no_secret_of_an_executor(closed):
     framework = closed.subscribe()
     executor = framework.executor() | {"data": encode(b"hunter2")}

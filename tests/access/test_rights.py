@@ -58,6 +58,8 @@ ROUTES = {
     "master": COMMON_ROUTES
     | {
         "/, /offerd/web, /redirect": PUBLIC,
+        "/offerd/session, POST /offerd/session/begin, POST /offerd/session/move, POST /offerd/session/end": PUBLIC,
+        "/offerd/may": ANY_USER,
         "/state-summary, /frameworks, /tasks, /roles, /metrics/snapshot, /metrics, /offerd/why": WORK,
         "/offerd/task, /offerd/tasks, /offerd/framework, /offerd/frameworks": WORK,
         "/offerd/usage, /offerd/task-use": ANY_USER,

@@ -49,6 +49,8 @@ ROUTES = {
     | {"/offerd/usage": FILTERED, "/offerd/task-use": FILTERED}
     | {f"/offerd/{name}{many}": FILTERED for name in ("task", "agent", "framework") for many in ("", "s")}
     | {"/offerd/web": PUBLIC, "/offerd/whoami": FILTERED, "/offerd/users": READ_BY_ACL}
+    | {"/offerd/session": PUBLIC, "/offerd/may": FILTERED}
+    | {f"POST /offerd/session/{verb}": PUBLIC for verb in ("begin", "move", "end")}
     | {"/offerd/token": FILTERED, "/offerd/agent-metrics": READ_BY_ACL}
     | {"POST /offerd/invite": CHANGE, "POST /offerd/join": PUBLIC}
     | {f"/offerd/jobs{path}": FILTERED for path in jobs_api.READS}

@@ -13,11 +13,8 @@ from harness.cluster import OFFERD, Daemon
 from harness.waiting import TIMEOUT, eventually
 from offerd.cli import main
 
+from .browsing import rows
 from .site import AGENT_LOGIN, BATCH, MARKUP, TIGHT_MARKUP
-
-
-def rows(page, table):
-    return page.get_by_role("table", name=table).locator("tbody tr")
 
 
 def sign_in_to_agent(page, principal, secret):
@@ -155,6 +152,6 @@ def test_a_cluster_with_tls_from_empty_to_a_log_and_through_a_restart(cluster, v
         expect(page.get_by_role("region", name="The file's text")).to_have_text("over TLS")
 
         master.kill()
-        expect(page.get_by_role("alert")).to_contain_text("The master does not answer")
+        expect(page.get_by_role("banner")).to_contain_text("The master does not answer")
         master.spawn()
         expect(page.get_by_role("button", name="Live")).to_be_visible()

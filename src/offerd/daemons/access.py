@@ -19,6 +19,7 @@ from offerd.model.access.evaluator import Evaluator, Permits
 from offerd.model.access.users import SECRET_BYTES, UserKind
 from offerd.model.errors import ForbiddenError, OfferdError
 from offerd.net.auth.http_authenticator import HttpAuthenticator, Requirement
+from offerd.net.auth.sessions import Sessions
 from offerd.net.callers import Caller, Realm, kernel_names_owners
 from offerd.net.http import Answer, Handler, Request
 from offerd.net.libprocess.sender_bindings import require_own_address
@@ -92,8 +93,12 @@ class Access:
         self._switches = {Realm.CHANGE: "authenticate_http_readwrite", **switches}
         self.safeguards = list(self._switches.values())  # These flags must not be off on a public port.
         self.evaluator = Evaluator(flags.acls, credentials, secrets.token_hex(SECRET_BYTES))
+        self.sessions = Sessions(self.evaluator)
         self.authenticator = HttpAuthenticator(
-            self._requirements(), {0, os.geteuid(), *(flags.trusted_users or ())}, self.evaluator
+            self._requirements(),
+            {0, os.geteuid(), *(flags.trusted_users or ())},
+            self.evaluator,
+            sessions=self.sessions,
         )
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.limits = ServerLimits(
@@ -147,14 +152,17 @@ class Access:
 
     def admit_call(self, caller: Caller, name: str) -> None:
         describe(caller, call=name)
+        caller.peer.is_writing = self.require_call(caller, name).realm is Realm.CHANGE
+        if caller.peer.is_writing and not caller.executor:
+            log.info("operator call", call=name, **who(caller))
+
+    def require_call(self, caller: Caller, name: str) -> Rule:
         if (rule := self._calls.get(name)) is None:
             raise ForbiddenError(f"The call {name} has no rule of access")
         # As in Mesos, it is --authenticate_http_readwrite alone that asks credentials of every caller here.
         self.authenticator.require(caller, Realm.CALLS if caller.is_trusted and not caller.executor else rule.realm)
         self.authorize(caller, rule)
-        caller.peer.is_writing = rule.realm is Realm.CHANGE
-        if rule.realm is Realm.CHANGE and not caller.executor:
-            log.info("operator call", call=name, **who(caller))
+        return rule
 
     def authorize(self, caller: Caller, rule: Rule) -> None:
         """Raise unless the rights of a caller who has authenticated allow the rule's realm and action."""

@@ -122,6 +122,9 @@ class Caller:
     wrong_credentials: str = ""  # What is wrong with those that the caller has sent.
     claimed: str | None = None  # The known principal whom those credentials name.
     is_proxied: bool = False
+    is_page: bool = False  # The dashboard, which must never get the browser's own box for a password.
+    is_foreign_page: bool = False  # A page under a host name that is not known to be the daemon's.
+    session: bytes = b""  # The ID of the dashboard's session.
     permits: "Permits | None" = None  # What a master has vouched for. Otherwise the daemon's `Evaluator` decides.
 
 

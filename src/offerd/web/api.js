@@ -3,9 +3,13 @@
 import { queryOf } from "./route.js";
 
 const TIMEOUT_MS = 40_000;
+const LATE_MS = 3000;
 const RETRY_MS = 2000;
 const MAX_PAUSE_MS = 30_000;
 const PAUSE_FACTOR = 10; // The pause is this many times the last response time, so a busy master is asked less.
+
+/** The name under which the page keeps its session's key. The key opens nothing without the session's cookie. */
+export const KEY = "page-key";
 
 /** The master answered with an error status. */
 class ErrorResponse extends Error {
@@ -16,41 +20,64 @@ class ErrorResponse extends Error {
   }
 }
 
-/** The master cannot be reached, or does not lead. */
-class Outage extends Error {}
+/** The master cannot be reached, or sends its callers to another. */
+export class Outage extends Error {
+  constructor(isStandby) {
+    super(isStandby ? "Another master leads now." : "The master does not answer.");
+    this.isStandby = isStandby;
+  }
+}
 
-/** The state of the connection to the master. It dispatches `change` when a field changes. */
-export const connection = Object.assign(new EventTarget(), { outage: "", isPaused: false });
+/**
+ * How the page stands with its master. `heartbeat.js` keeps it up to date, and `viewer` is its last answer.
+ * It dispatches `change`, `refresh` to have every view load again, and `doubt` when a request suggests bad news.
+ */
+export const connection = Object.assign(new EventTarget(), { outage: "", isPaused: false, viewer: null, skew: 0 });
+
+export const announce = (event) => connection.dispatchEvent(new Event(event));
 
 export function setConnection(fields) {
-  if (Object.entries(fields).every(([name, value]) => connection[name] === value)) return;
-  Object.assign(connection, fields).dispatchEvent(new Event("change"));
+  Object.assign(connection, fields);
+  announce("change");
 }
 
-export function url(path, fields = {}) {
-  return `${location.origin}/offerd/${path}${queryOf(fields)}`; // A relative URL would repeat a password.
-}
+/** The master's time, in seconds. The browser's clock may be wrong. */
+export const now = () => Date.now() / 1000 + connection.skew;
 
-/** Returns the headers, and the body as `read` gives it: "json" or "arrayBuffer". A `form` makes it a POST. */
-export async function ask(path, fields, { form, read = "json" } = {}) {
-  const post = form ? { method: "POST", body: new URLSearchParams(form) } : {};
+/** The viewer's principal or, without one, her Unix account, if the master knows either. */
+export const viewerName = () => connection.viewer?.principal ?? connection.viewer?.account;
+
+const pageKey = () => localStorage.getItem(KEY) ?? "";
+
+// A relative URL would repeat a password that is in the page's address.
+const address = (path, fields) => location.origin + (path.startsWith("/") ? path : `/offerd/${path}`) + queryOf(fields);
+
+/** The address for a link or a download, which cannot send the session's key in a header. */
+export const url = (path, fields = {}) => address(path, { ...fields, page_key: pageKey() || "none" });
+
+let viewSignal; // The requests of a view end with it, since a browser has only a few connections to each host.
+
+/**
+ * Returns the headers, and the body as `read` gives it: "json", "text" or "arrayBuffer".
+ * A `form` or `json` makes it a POST. A `path` without a leading slash is one under /offerd/.
+ */
+export async function ask(path, fields = {}, options = {}) {
+  const { form, json, read = "json", timeout = TIMEOUT_MS, signal = viewSignal } = options;
+  const sent = json ? JSON.stringify(json) : form && new URLSearchParams(form);
   let response, body;
   try {
-    response = await fetch(url(path, fields), {
-      ...post,
+    response = await fetch(address(path, fields), {
+      method: sent ? "POST" : "GET",
+      body: sent,
+      headers: { "Offerd-Page-Key": pageKey(), ...(json && { "Content-Type": "application/json" }) },
       redirect: "manual",
-      signal: AbortSignal.timeout(TIMEOUT_MS),
+      signal: AbortSignal.any([AbortSignal.timeout(timeout), signal].filter(Boolean)),
     });
     body = await (response.ok ? response[read]() : response.text());
   } catch {
-    throw new Outage("The master does not answer.");
+    throw new Outage(false);
   }
-  if (response.type === "opaqueredirect") {
-    location.reload(); // This master has become a standby, and redirects the page to the leader.
-    throw new Outage("Another master leads now.");
-  }
-  if (response.status === 503) throw new Outage(`${body}.`);
-  setConnection({ outage: "" });
+  if (response.type === "opaqueredirect") throw new Outage(true);
   if (!response.ok) throw new ErrorResponse(response, body);
   return { body, headers: response.headers };
 }
@@ -59,51 +86,69 @@ export async function get(path, fields) {
   return (await ask(path, fields)).body;
 }
 
-/** Owns the polls and listeners of one view, which end when the view is closed. */
+/** Asks for a change. It goes on when the view is closed. */
+export async function post(path, options) {
+  return (await ask(path, {}, { ...options, signal: null })).body;
+}
+
+/** Owns the polls, requests and listeners of the open view, which end when the view is closed. */
 export class Scope {
   #watches = new Set();
   #closing = new AbortController();
 
   constructor() {
+    const { signal } = this.#closing;
     const resume = () => document.hidden || connection.isPaused || this.#watches.forEach((it) => it.isDue && it.run());
-    document.addEventListener("visibilitychange", resume, { signal: this.signal });
-    connection.addEventListener("change", resume, { signal: this.signal });
+    document.addEventListener("visibilitychange", resume, { signal });
+    connection.addEventListener("change", resume, { signal });
+    connection.addEventListener("refresh", () => this.#watches.forEach((it) => it.run()), { signal });
+    viewSignal = signal;
   }
 
   get signal() {
     return this.#closing.signal;
   }
 
-  /** Runs `show(await load())` now and at every interval. Returns a function that runs it at once. */
-  watch({ load, show, fail, seconds = 2 }) {
+  /**
+   * Runs `show(await load())` now and at every interval. Returns a function that runs it at once.
+   * The element `box` is marked as late while its answer is overdue, and as busy while a new address has none.
+   */
+  watch({ load, show, fail, box, seconds = 2 }) {
     let timer, latest;
+    const markLate = (isLate) => box?.toggleAttribute("data-late", isLate);
     const run = async () => {
       clearTimeout(timer);
       watch.isDue = false;
       const started = performance.now();
       const mine = (latest = {});
-      const outcome = await load().then(
+      timer = setTimeout(() => markLate(true), LATE_MS);
+      const { value, error } = await load().then(
         (value) => ({ value }),
         (error) => ({ error }),
       );
       if (mine !== latest || this.signal.aborted) return;
+      clearTimeout(timer);
       let rest = Math.max(seconds * 1000, Math.min(PAUSE_FACTOR * (performance.now() - started), MAX_PAUSE_MS));
-      if (outcome.error instanceof Outage) {
-        setConnection({ outage: outcome.error.message });
-        rest = RETRY_MS;
-      } else if (outcome.error) {
-        fail(outcome.error);
-        if ([401, 403].includes(outcome.error.status)) return; // Each try would ask for a password again.
-      } else {
-        show(outcome.value);
+      if (error instanceof Outage || error?.status >= 500) rest = RETRY_MS;
+      if (error instanceof Outage || [401, 503].includes(error?.status)) announce("doubt");
+      markLate(error instanceof Outage);
+      if (!(error instanceof Outage)) {
+        box?.removeAttribute("aria-busy");
+        if (error) fail(error);
+        else show(value);
       }
+      if ([401, 403].includes(error?.status)) return; // Each try would add a refusal to the audit log.
       if (rest < Infinity) timer = setTimeout(tick, rest);
     };
     const tick = () => this.signal.aborted || (document.hidden || connection.isPaused ? (watch.isDue = true) : run());
     const watch = { run, isDue: false };
     this.#watches.add(watch);
+    box?.setAttribute("aria-busy", "true");
     run();
-    return run;
+    return () => {
+      box?.setAttribute("aria-busy", "true");
+      return run();
+    };
   }
 
   /** Calls back when the fields of the address change while the view stays open. */

@@ -1,17 +1,18 @@
 // The parts that views are made of.
 
-import { get } from "./api.js";
+import { get, now, viewerName } from "./api.js";
 import { h, patch } from "./dom.js";
 import { amount, duration, moment, number, own, percent, resourceNames, resourceTitle, words } from "./format.js";
 import { change, changed, here, href } from "./route.js";
 
 const TYPING_MS = 200;
+const NOTICE_MS = 8000;
 const TONES = {
   good: ["running", "active", "healthy"],
-  busy: ["staging", "starting", "killing", "draining", "recovering", "recovered"],
-  warn: ["unreachable", "disconnected", "inactive", "deactivated", "drained", "unknown"],
-  bad: ["failed", "error", "lost", "dropped", "gone", "gone by operator", "unhealthy"],
-  done: ["finished"],
+  busy: ["staging", "starting", "killing", "draining", "recovering", "recovered", "updating", "stopping", "removing"],
+  warn: ["unreachable", "disconnected", "inactive", "deactivated", "drained", "unknown", "waiting", "preempted", "missed"],
+  bad: ["failed", "error", "lost", "dropped", "gone", "gone by operator", "unhealthy", "failing"],
+  done: ["finished", "succeeded"],
 };
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(words(state))) ?? "plain";
@@ -39,14 +40,28 @@ export function agentLink({ agent_id: id, hostname }) {
   return hostname === null ? h("span.name.muted", { title: `${id} has left` }, id) : link("agent", { id }, hostname);
 }
 
+/** How long ago a time was, or how far off it is. An agent's clock may be a little ahead of the master's. */
 export function ago(seconds) {
-  return seconds
-    ? h("span.time", { title: moment(seconds) }, duration(Date.now() / 1000 - seconds), " ago")
-    : muted("–");
+  if (!seconds) return muted("–");
+  const age = now() - seconds;
+  return h("span.time", { title: moment(seconds) }, age < -2 ? `in ${duration(-age)}` : `${duration(age)} ago`);
 }
 
 export function heading(title, ...beside) {
   return h("div.heading", h("h1", title), beside);
+}
+
+/** The place in a heading for the buttons of `actions.js`. */
+export const actions = (...buttons) => h("div.actions", buttons);
+
+export const field = (label, attributes) => h("label.field", h("span", label), h("input", attributes));
+export const checkbox = (label, attributes) => h("label.choice", h("input", { type: "checkbox", ...attributes }), label);
+
+/** Says for a few seconds what has been done. */
+export function notify(text) {
+  const notice = h("p", text);
+  document.getElementById("notices").replaceChildren(notice);
+  setTimeout(() => notice.remove(), NOTICE_MS);
 }
 
 export function card(title, tools, ...content) {
@@ -126,15 +141,14 @@ export function table(label, columns, rows) {
 }
 
 export function problem(error) {
-  const advice = error.status === 401 && " Reload the page to sign in.";
-  return h("p.problem", { role: "alert" }, error.message, advice);
+  return h("p.problem", { role: "alert" }, error.message);
 }
 
 /** An element that shows `draw(await load())`, and stays up to date with the cluster and with the address. */
 export function panel(scope, load, draw, { seconds, fail = problem } = {}) {
   const box = h("div.panel", h("p.empty.loading", "Loading…"));
   const show = (value) => patch(box, draw(value));
-  box.refresh = scope.watch({ load, seconds, show, fail: (error) => patch(box, fail(error)) });
+  box.refresh = scope.watch({ load, seconds, show, box, fail: (error) => patch(box, fail(error)) });
   scope.onChange(box.refresh);
   return box;
 }
@@ -197,6 +211,21 @@ export function searchBox(scope, label) {
     }, TYPING_MS);
   };
   return bound(scope, input, "search");
+}
+
+/** A search box, and a filter for the viewer's own work. They keep `search` and `user` in the address. */
+export function finder(scope, label) {
+  const mine = checkbox("", { onchange: () => change({ user: input.checked && viewerName(), page: "" }) });
+  const [input, text] = mine.childNodes;
+  const follow = () => {
+    const { user } = here().fields;
+    input.checked = Boolean(user);
+    text.data = user && user !== viewerName() ? `Of ${user}` : "Mine";
+    mine.hidden = !(user || viewerName());
+  };
+  scope.onChange(follow);
+  follow();
+  return [searchBox(scope, label), mine];
 }
 
 /** `choices` are pairs of a value and its title, and the first is the default. `offer` replaces them. */

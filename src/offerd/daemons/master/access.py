@@ -41,7 +41,8 @@ ROUTES = COMMON_ROUTES | {
     "/maintenance/schedule": _SET_SCHEDULE,
     "/machine/down": _START,
     "/machine/up": _STOP,
-    **dict.fromkeys(("/offerd/whoami", "/offerd/token"), READ),
+    **dict.fromkeys(("/offerd/whoami", "/offerd/token", "/offerd/may"), READ),
+    **{f"/offerd/session{verb}": PUBLIC for verb in ("", "/begin", "/move", "/end")},  # Each checks its own proof.
     "/offerd/agent-metrics": COMMON_ROUTES["/metrics"],
     "GET /offerd/jobs": READ,  # The jobs framework applies the caller's rights to each job.
     "/offerd/jobs": Rule(Realm.CHANGE, has_secrets=True),
@@ -88,6 +89,11 @@ _SWITCHES = {
 }
 
 
+def _call_of(name: str, fields: dict[str, Any]) -> Call:
+    payload: dict[str, Any] = {name.lower(): fields}
+    return Call(type=Call.Type.Value(name), **payload)
+
+
 class MasterAccess(Access):
     def __init__(self, flags: MasterFlags) -> None:
         credentials = read_credentials(flags.credentials) if flags.credentials else {}
@@ -99,6 +105,9 @@ class MasterAccess(Access):
         if CALLS.get(name, READ).realm is Realm.CHANGE and call.ByteSize() <= MAX_VALUE_LENGTH:
             describe(caller, request=JSON.encode(call).decode(errors="replace"))
         self.admit_call(caller, name)
+        self._require_objects(master, caller, name, call)
+
+    def _require_objects(self, master: Master, caller: Caller, name: str, call: Call) -> None:
         if (permits := self.permits(caller)) is None:
             return
         if name in _OBJECTS:
@@ -111,12 +120,16 @@ class MasterAccess(Access):
 
     def admit_like(self, master: Master, caller: Caller, name: str, **fields: Any) -> None:
         """Authorize a legacy endpoint as the operator call `name` with these fields."""
-        payload: dict[str, Any] = {name.lower(): fields}
         described = dict(caller.peer.audited)  # The audit log names the endpoint, and not the call.
         try:
-            self.admit(master, caller, name, Call(type=Call.Type.Value(name), **payload))
+            self.admit(master, caller, name, _call_of(name, fields))
         finally:
             caller.peer.audited = described
+
+    def require_like(self, master: Master, caller: Caller, name: str, **fields: Any) -> None:
+        """Raise unless the caller could make the operator call `name` with these fields. Nothing is logged."""
+        self.require_call(caller, name)
+        self._require_objects(master, caller, name, _call_of(name, fields))
 
     def view(self, master: Master, caller: Caller) -> Master:
         """The master as this caller may see it, for functions that only read."""

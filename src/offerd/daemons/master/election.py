@@ -7,11 +7,12 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 from urllib.parse import quote
 
 import structlog
+from kazoo.exceptions import KazooException
 
 from offerd.daemons.common_routes import add_common_routes, legacy_json, metrics_json
 from offerd.daemons.garbage import collect_everything
@@ -30,7 +31,7 @@ from offerd.net.libprocess.link import CONNECT_SECONDS
 from offerd.store.group_commit import GroupedStore
 from offerd.store.zookeeper.address import ZkAddress
 from offerd.store.zookeeper.copying import COPY_SECONDS, CopiedJournal, copy_news
-from offerd.store.zookeeper.detector import RETRY_SECONDS
+from offerd.store.zookeeper.detector import RETRY_SECONDS, candidates, first_leader
 from offerd.store.zookeeper.election import Lease, win
 from offerd.store.zookeeper.journal import ZkJournal
 from offerd.store.zookeeper.local_copy import JOBS, REGISTRY, LocalCopy
@@ -39,6 +40,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 # A client that finds the port closed before ZooKeeper has named the successor backs off for seconds.
 HANDOVER_SECONDS = 0.3
+LISTING_SECONDS = 2  # How often the leader asks which masters stand by.
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 _URL_PUNCTUATION = "!#$%&'()*+,/:;=?@[]"
@@ -55,9 +57,9 @@ class Candidate:
         shell: Shell,
         evaluator: Evaluator,
         info: pb.MasterInfo,
-        start_core: Callable[[pb.MasterInfo, str], Master],
+        start_core: Callable[[pb.MasterInfo, str, Sequence[str]], Master],
     ) -> None:
-        """`start_core` is also given the leader's node in the election."""
+        """`start_core` is also given the leader's node in the election, and the standbys' addresses as they change."""
         self._shell, self._evaluator, self._info, self._start_core = shell, evaluator, info, start_core
         self._users: dict[bytes, bytes] | None = None  # The table that the evaluator has, while standing by.
         self._standby = Standby(shell)
@@ -158,8 +160,10 @@ class Candidate:
         try:
             self._shell.begin_term(store, lease.holds)
             info = pb.MasterInfo.FromString(self._info.SerializeToString())
+            standbys: list[str] = []
+            self._shell.run_for_term(self._keep_listing(session, standbys))
             self._core = weakref.finalize(
-                self._start_core(info, lease.node), log.info, "freed a term's memory", master_id=info.id
+                self._start_core(info, lease.node, standbys), log.info, "freed a term's memory", master_id=info.id
             )
             self._core.atexit = False
             log.info("elected", master_id=info.id)
@@ -170,6 +174,14 @@ class Candidate:
         self._shell.cut_off_peers()
         self._standby.take_the_port()
         return cause
+
+    async def _keep_listing(self, session: ZkSession, standbys: list[str]) -> NoReturn:
+        """The dashboard learns from the leader where to look for its successor."""
+        while True:
+            with contextlib.suppress(KazooException, OfferdError):  # The lease decides whether the term goes on.
+                found = [await first_leader(session, [node]) for node in await candidates(session)]
+                standbys[:] = [_address_of(it.info) for it in found if it and it.info.pid != self._shell.pid]
+            await asyncio.sleep(LISTING_SECONDS)
 
     def _check_that_nothing_is_lost(self, journal: ZkJournal, address: ZkAddress) -> None:
         self._copy.check(address, journal.position)
@@ -231,5 +243,8 @@ class Standby:
         leader = self.leader
         if not leader or leader.pid == self._shell.pid:  # The node of an earlier run or term has yet to expire.
             raise UnavailableError("No leader elected")
-        host = quote(leader.hostname or leader.address.ip, "")
-        return Response(307, headers={"Location": f"//{host}:{leader.port}{target}"})
+        return Response(307, headers={"Location": f"//{_address_of(leader)}{target}"})
+
+
+def _address_of(master: pb.MasterInfo) -> str:
+    return f"{quote(master.hostname or master.address.ip, '')}:{master.port}"

@@ -4,6 +4,7 @@ import gc
 import random
 import socket
 import uuid
+from collections.abc import Sequence
 from functools import partial
 
 from offerd import allocator
@@ -15,8 +16,10 @@ from offerd.daemons.master.api.endpoints import Endpoints
 from offerd.daemons.master.api.identities import AgentIdentities
 from offerd.daemons.master.api.jobs import add_jobs
 from offerd.daemons.master.api.operator import OperatorApi
+from offerd.daemons.master.api.rights import add_rights
 from offerd.daemons.master.api.sandbox import SandboxApi
 from offerd.daemons.master.api.scheduler import SchedulerApi
+from offerd.daemons.master.api.sessions import SessionApi
 from offerd.daemons.master.api.users import UsersApi
 from offerd.daemons.master.api.vouching import Vouching
 from offerd.daemons.master.flags import MasterFlags
@@ -60,7 +63,12 @@ async def _serve(flags: MasterFlags) -> None:
 
 
 def _start_core(
-    shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb.MasterInfo, leader_node: str | None = None
+    shell: Shell,
+    flags: MasterFlags,
+    access: MasterAccess,
+    info: pb.MasterInfo,
+    leader_node: str | None = None,
+    standbys: Sequence[str] = (),
 ) -> Master:
     services = MasterServices(
         shell.clock,
@@ -86,6 +94,8 @@ def _start_core(
     identities.add_routes()
     vouching.add_routes()
     UsersApi(master, shell, access).add_routes()
+    SessionApi(master, shell, access, flags.cluster, standbys).add_routes()
+    add_rights(master, shell, access)
     add_dashboard(master, shell, flags, access)
     return master
 

@@ -127,13 +127,21 @@ class Evaluator:
 
     def authenticate(self, name: str, secret: bytes) -> bool:
         """Check an HTTP caller's secret. The time taken tells nothing of it, nor whether the principal exists."""
-        credential = self.credentials.get(name)
-        expected, exists = digest_of(credential.secret.encode() if credential else b""), credential is not None
-        if login := self.logins.get(name):
-            expected, exists = login.digest, login.user.kind is not UserKind.AGENT  # A revoked one has no digest.
-        given = digest_of(secret)
+        login = self.logins.get(name)
+        exists = login.user.kind is not UserKind.AGENT if login else name in self.credentials
+        given, expected = digest_of(secret), self.secret_digest(name)
         is_delegate = hmac.compare_digest(given, digest_of(self.delegate_secret.encode())) and bool(secret)
         return (hmac.compare_digest(given, expected) or is_delegate) and exists
+
+    def secret_digest(self, name: str) -> bytes:
+        """The digest of the principal's secret. It is empty if she is unknown or revoked."""
+        credential = self.credentials.get(name)
+        digest = digest_of(credential.secret.encode() if credential else b"")
+        return login.digest if (login := self.logins.get(name)) else digest if credential else b""
+
+    def known_name(self, name: str) -> str | None:
+        """The name, if it is a principal's. Any other may be a misplaced secret, and must stay out of logs."""
+        return name if name in self.logins or name in self.credentials else None
 
     def cram_key(self, name: str) -> bytes | None:
         """The key of the principal's answers in CRAM-MD5, if she may authenticate in that way."""

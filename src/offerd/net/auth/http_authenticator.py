@@ -15,13 +15,16 @@ from enum import IntEnum
 from functools import cached_property
 
 from offerd.model.access.evaluator import Evaluator
+from offerd.model.access.users import digest_of
 from offerd.model.errors import ForbiddenError, OfferdError
 from offerd.net.auth.executor_tokens import read_token
 from offerd.net.auth.login_tokens import TokenReader, is_login_token
+from offerd.net.auth.sessions import Sessions, cookie_secret, page_key
 from offerd.net.callers import Caller, Peer, Realm
 from offerd.net.http import Answer, Handler, HttpError, Request
 
 _PRINCIPAL_REALMS = frozenset({Realm.READ, Realm.SANDBOX, Realm.CALLS, Realm.CHANGE, Realm.SCHEDULER})
+_READING_REALMS = frozenset({Realm.PUBLIC, Realm.READ, Realm.SANDBOX, Realm.CALLS})
 _TOKEN_REALMS = frozenset({Realm.CALLS, Realm.EXECUTOR})
 _PROXY_HEADERS = frozenset(
     [b"forwarded", b"via", b"x-real-ip", *(b"x-forwarded-" + it for it in (b"for", b"host", b"proto", b"server"))]
@@ -40,13 +43,14 @@ class Requirement(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class HttpAuthenticator:
-    """Identifies callers by the user that the kernel names, by HTTP basic authentication, or by a token."""
+    """Identifies callers by the user that the kernel names, by HTTP basic authentication, a token or a session."""
 
     requirements: Mapping[Realm, Requirement]
     trusted_users: Collection[int]
     evaluator: Evaluator = field(default_factory=Evaluator)
     token_key: bytes = field(default=b"", repr=False)
     logins: TokenReader | None = None  # Only an agent has this.
+    sessions: Sessions | None = None
     hostname: str = ""  # With `is_on_loopback`, this decides what a 'Host' header may say.
     is_on_loopback: bool = True
 
@@ -69,6 +73,18 @@ class HttpAuthenticator:
             else:
                 raise ForbiddenError("This 'Host' is not the daemon's: use its address, localhost or its --hostname")
         return self._with_credentials(replace(caller, is_proxied=True) if is_proxied else caller, authorization)
+
+    def identify_page(self, peer: Peer, headers: Mapping[bytes, bytes], key: bytes | None, is_proxied: bool) -> Caller:
+        """Identify a web page. `key` is None unless it is the dashboard."""
+        host = headers.get(b"host", b"")
+        if key and self.sessions and (session := self.sessions.find(key, cookie_secret(headers))):
+            caller = self.identify(peer, host, b"", is_proxied)
+            realms = caller.realms | _PRINCIPAL_REALMS
+            return replace(caller, realms=realms, principal=session.principal, is_page=True, session=digest_of(key))
+        caller = self.identify(peer, host, headers.get(b"authorization", b""), is_proxied)
+        if self._is_foreign(host) and not caller.principal:  # Even a daemon that trusts its network trusts no site.
+            caller = replace(caller, realms=caller.realms & _READING_REALMS, is_foreign_page=True)
+        return replace(caller, is_page=key is not None)
 
     def is_proxied(self, peer: Peer, headers: Mapping[bytes, bytes]) -> bool:
         """A tunnel adds no header, but its callers name its port. That counts only where they can log in instead."""
@@ -93,9 +109,13 @@ class HttpAuthenticator:
             and (self.evaluator.credentials or caller.wrong_credentials)
             and not caller.executor
         ):
+            if caller.is_page:
+                return sign_in_needed(f"Sign in to {realm}.")
             cause = caller.wrong_credentials or "Credentials are needed"
             remedy = f"to {realm}, send a principal and its secret by HTTP basic authentication"
             return HttpError(401, f"{cause}: {remedy}", WWW_Authenticate='Basic realm="mesos", charset="UTF-8"')
+        if caller.is_foreign_page:
+            return ForbiddenError(f"Not admitted: to {realm}, open the page at the daemon's address or its --hostname.")
         if caller.is_proxied:
             return ForbiddenError(f"Not admitted: to {realm} through a proxy, start the daemon with credentials.")
         remedy = "Be root or the daemon's user on its machine, or start it with credentials or --trusted_users."
@@ -110,8 +130,7 @@ class HttpAuthenticator:
             name, secret = _decode_basic(proof)
             if self.evaluator.authenticate(name, secret):
                 return replace(caller, realms=caller.realms | _PRINCIPAL_REALMS, principal=name)
-            # Any other name may be a secret that was put in the wrong place, and must stay out of logs.
-            claimed = name if name in self.evaluator.logins or name in self.evaluator.credentials else None
+            claimed = self.evaluator.known_name(name)
             cause = "Wrong principal or secret, or the user has been revoked"
         elif is_bearer and self.logins and is_login_token(proof):
             if login := self.logins.read(proof):
@@ -140,6 +159,11 @@ class HttpAuthenticator:
         return False
 
 
+def sign_in_needed(message: str) -> HttpError:
+    """A browser does not know this scheme, and so leaves the asking to the page."""
+    return HttpError(401, message, WWW_Authenticate='Session realm="mesos"')
+
+
 def _decode_basic(encoded: bytes) -> tuple[str, bytes]:
     try:
         name, _, secret = binascii.a2b_base64(encoded).partition(b":")
@@ -161,7 +185,7 @@ class ConnectionLogin:
 
     def enter(self, request: Request) -> Answer:
         if request.headers is not self._headers:
-            self._examine(request.peer, request.headers)
+            self._examine(request)
         request.caller = self._caller
         return self._handler(request)
 
@@ -173,15 +197,24 @@ class ConnectionLogin:
         has_expired = caller.login and caller.login.expires_at < time.time()
         return caller.is_proxied == is_proxied and not (has_expired or caller.wrong_credentials)
 
-    def _examine(self, peer: Peer, headers: Mapping[bytes, bytes]) -> None:
+    def _examine(self, request: Request) -> None:
+        peer, headers = request.peer, request.headers
         host, authorization = headers.get(b"host", b""), headers.get(b"authorization", b"")
         if b"origin" in headers and headers[b"origin"].lower() not in (b"http://" + host, b"https://" + host):
             raise ForbiddenError("A page from another 'Origin' may not call this daemon")
-        is_proxied = self._authenticator.is_proxied(peer, headers)
+        # A bare `proxy_pass` of nginx adds no header, and speaks HTTP/1.0.
+        is_proxied = not request.chunks_allowed or self._authenticator.is_proxied(peer, headers)
+        if (key := page_key(headers, request.target)) is not None or b"origin" in headers:
+            self._host = self._headers = None  # A page is identified for each request, since its session may end.
+            self._become(self._authenticator.identify_page(peer, headers, key, is_proxied))
+            return
         if not self._is_same(host, authorization, is_proxied):
-            caller = self._caller = peer.caller = self._authenticator.identify(peer, host, authorization, is_proxied)
+            self._become(self._authenticator.identify(peer, host, authorization, is_proxied))
             self._host, self._authorization = host, authorization
-            if caller.is_trusted or caller.executor or not caller.realms.isdisjoint((Realm.CHANGE, Realm.SCHEDULER)):
-                peer.log_in()
         # A token is looked at for each request, since it expires.
         self._headers = None if self._caller.login or self._caller.wrong_credentials else headers
+
+    def _become(self, caller: Caller) -> None:
+        self._caller = caller.peer.caller = caller
+        if caller.is_trusted or caller.executor or not caller.realms.isdisjoint((Realm.CHANGE, Realm.SCHEDULER)):
+            caller.peer.log_in()

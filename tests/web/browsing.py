@@ -1,0 +1,41 @@
+"""What the tests do with a page, whatever its view."""
+
+from axe_playwright_python.base import AXE_SCRIPT
+from playwright.sync_api import expect
+
+DESKTOP, PHONE = {"width": 1280, "height": 900}, {"width": 360, "height": 700}
+
+_AUDIT = """async () => (await axe.run({resultTypes: ["violations"]})).violations.map(
+    (it) => `${it.help}: ${it.nodes.map((node) => node.html.slice(0, 150)).slice(0, 3).join(" | ")}`)"""
+
+
+def rows(page, table):
+    return page.get_by_role("table", name=table).locator("tbody tr")
+
+
+def sign_in(page, principal, secret):
+    """Sign in by the keyboard. Where the master lets the browser read without that, the form is behind a button."""
+    page.get_by_role("button", name="Sign in").first.wait_for()
+    if not page.get_by_role("heading", name="Sign in").count():
+        page.get_by_role("button", name="Sign in").press("Enter")
+    page.get_by_label("Principal").fill(principal)
+    page.get_by_label("Secret").fill(secret)
+    page.keyboard.press("Enter")
+
+
+def settle(page):
+    """Wait until every panel has its answer."""
+    expect(page.get_by_role("heading", level=1).or_(page.get_by_role("alert")).first).to_be_visible()
+    expect(page.locator("[aria-busy]")).to_have_count(0)
+
+
+def check(page):
+    """Require that axe finds no fault as the page is, and that the view fits a phone."""
+    settle(page)
+    if page.evaluate("!window.axe"):
+        page.evaluate(AXE_SCRIPT)
+    assert page.evaluate(_AUDIT) == [], page.url
+    size = page.viewport_size
+    page.set_viewport_size(PHONE)
+    expect(page.locator("html")).to_have_js_property("scrollWidth", PHONE["width"])
+    page.set_viewport_size(size)
