@@ -149,6 +149,20 @@ export function reactivateAgent({ id, hostname, state }) {
   });
 }
 
+export function markGone({ id, hostname, state }) {
+  if (!["unreachable", "disconnected", "drained"].includes(state)) return null;
+  const name = hostname || id;
+  return action({
+    label: "Mark gone",
+    right: { do: "mark-gone" },
+    question: `Remove ${name} for good?`,
+    detail: "Frameworks are told that its tasks are gone. If it still runs, it is shut down. This cannot be undone.",
+    isHarmful: true,
+    command: () => words("mark-gone", [id]),
+    call: () => callOperator("MARK_AGENT_GONE", { agent_id: { value: id } }).then(() => `${name} is gone.`),
+  });
+}
+
 const KINDS = ["guarantee", "limit"];
 const MEGABYTES = { "": 1, M: 1, G: 2 ** 10, T: 2 ** 20 };
 const isSize = (resource) => resource === "mem" || resource === "disk";

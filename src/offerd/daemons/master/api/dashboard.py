@@ -39,10 +39,10 @@ _TYPES = {
 }
 # Trusted Types with no policy leave a script no way to turn text into markup.
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; form-action 'self'; "
     "base-uri 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
 )
-_HEADERS = {"Content-Security-Policy": _POLICY, "Referrer-Policy": "same-origin", "Cache-Control": "no-cache"}
+_HEADERS = {"X-Frame-Options": "DENY", "Referrer-Policy": "same-origin", "Cache-Control": "no-cache"}
 
 
 def add_dashboard(master: Master, shell: Shell, flags: MasterFlags, access: MasterAccess) -> None:
@@ -66,9 +66,11 @@ def add_dashboard(master: Master, shell: Shell, flags: MasterFlags, access: Mast
     }
     for name, read in reads.items():
         shell.router.add(f"/offerd/{name}", partial(_answer, master, shell, access, read), READS)
+    # After a failover, the page finds the leader by loading an image from each master, of which more may start.
+    images = "*" if flags.zk else "'self'"
     # The page and its files hold no data, so anyone may load them. The page gets every path that has no route.
-    shell.router.add("", _page, (*READS, "POST", "PUT", "DELETE"))
-    shell.router.add(FILES_PATH, _file, READS)
+    shell.router.add("", partial(_page, images), (*READS, "POST", "PUT", "DELETE"))
+    shell.router.add(FILES_PATH, partial(_file, images), READS)
 
 
 def query_by_id(fields: dict[str, str]) -> Query:
@@ -93,25 +95,26 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def _page(request: Request) -> Response:
+def _page(images: str, request: Request) -> Response:
     if request.path != "/" or request.method.decode() not in READS:
         raise NotFoundError(f"No endpoint at {request.path!r}")
-    return _responses()["index.html"]
+    return _responses(images)["index.html"]
 
 
-def _file(request: Request) -> Response:
-    if (response := _responses().get(request.path.removeprefix(f"{FILES_PATH}/"))) is None:
+def _file(images: str, request: Request) -> Response:
+    if (response := _responses(images).get(request.path.removeprefix(f"{FILES_PATH}/"))) is None:
         raise NotFoundError(f"No file at {request.path!r}")
     is_known = response.headers["ETag"].encode() in request.headers.get(b"if-none-match", b"")
     return Response(304, b"", headers=response.headers) if is_known else response
 
 
 @cache
-def _responses() -> dict[str, Response]:
-    responses = {}
+def _responses(images: str) -> dict[str, Response]:
+    """`images` is where the page may load images from."""
+    responses, headers = {}, _HEADERS | {"Content-Security-Policy": f"{_POLICY}; img-src {images}"}
     for file in (*(files("offerd") / "web").iterdir(), files("chartkick") / _CHART_LIBRARY):
         if kind := _TYPES.get(file.name.rpartition(".")[2]):
             body = file.read_bytes()
             tag = f'"{hashlib.sha256(body).hexdigest()[:24]}"'
-            responses[file.name] = Response(200, body, kind, _HEADERS | {"ETag": tag})
+            responses[file.name] = Response(200, body, kind, headers | {"ETag": tag})
     return responses

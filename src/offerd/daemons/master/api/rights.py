@@ -24,6 +24,7 @@ _CALLS: dict[str, tuple[str, Callable[[str], dict[str, Any]]]] = {
     "drain": ("DRAIN_AGENT", lambda _: {}),
     "cancel-drain": ("REACTIVATE_AGENT", lambda _: {"cancel_drain": True}),
     "reactivate": ("REACTIVATE_AGENT", lambda _: {}),
+    "mark-gone": ("MARK_AGENT_GONE", lambda _: {}),
     "quota": ("UPDATE_QUOTA", lambda role: {"quota_configs": [{"role": role}]}),
 }
 _JOB_ACTIONS = ("stop-work", "start-work")  # The jobs framework then decides about each job, and says so in its record.

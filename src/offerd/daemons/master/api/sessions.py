@@ -69,7 +69,7 @@ class SessionApi:
     def _describe(self, request: Request) -> Response:
         caller, master = request.caller, self._master
         uid = None if caller.is_proxied or caller.principal else caller.peer.uid
-        answer = {
+        answer: dict[str, object] = {
             "principal": caller.principal,
             "account": None if uid is None else _account_of(uid),
             "has_session": bool(caller.session),
