@@ -40,16 +40,15 @@ def worker(tmp_path):
 
 
 def test_a_worker_serves_only_its_client(worker, tmp_path):
-    program, port, token_hash = worker
-    call = write_call(None, os.mkdir, ["intruded"], {})
+    program, port, token_hash, _ = worker
+    call, _ = write_call(None, os.mkdir, ["intruded"], {})
 
     async def run():
         with pytest.raises(OSError):
             await Channel.open("127.0.0.1", port, token_hash, ClientIdentity())
-        channel, answers = await Channel.open("127.0.0.1", port, token_hash, program.identity), asyncio.Queue()
+        channel = await Channel.open("127.0.0.1", port, token_hash, program.identity)
         channel.send(program.greeting(slot_at("127.0.0.1")))
-        channel.send(write_call(None, abs, [-3], {}), lambda *answer: answers.put_nowait(answer))
-        kind, answer = await answers.get()
+        kind, answer = await channel.ask(write_call(None, abs, [-3], {})[0])
         assert (kind, pickle.loads(answer)) == (VALUE, 3)
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", port))

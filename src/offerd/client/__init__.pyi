@@ -2,6 +2,7 @@
 from offerd.client.executor import Assignment as Assignment
 from offerd.client.executor import Executor as Executor
 from offerd.client.futures import ClusterExecutor as ClusterExecutor
+from offerd.client.futures import Shared as Shared
 from offerd.client.futures import WorkerLostError as WorkerLostError
 from offerd.client.jobs.command import Check as Check
 from offerd.client.jobs.command import Command as Command

@@ -9,6 +9,7 @@ from typing import Any
 
 import cloudpickle
 
+from offerd.client.futures.handles import Shared, noting_handles
 from offerd.client.futures.remote import RAISED, UNREADABLE_CALL, VALUE
 
 _IMPORT_REMEDY = " Install the module on the agents, or send it with cloudpickle.register_pickle_by_value."
@@ -19,10 +20,12 @@ class RemoteTraceback(Exception):
 
 
 class FunctionCall(Future[Any]):
-    def __init__(self, payload: bytes, on_cancel: Callable[["FunctionCall"], object]) -> None:
+    def __init__(self, payload: bytes, handles: list[Shared], on_cancel: Callable[["FunctionCall"], object]) -> None:
         super().__init__()
-        self.payload, self._on_cancel = payload, on_cancel
+        self.payload, self.handles, self._on_cancel = payload, handles, on_cancel
         self.tries = 0
+        if handles:  # The call keeps its values from being freed, but only until it is done.
+            self.add_done_callback(lambda _: handles.clear())
 
     def cancel(self) -> bool:
         if is_cancelled := super().cancel():
@@ -46,12 +49,12 @@ def main_anchor() -> FunctionType:
 
 def write_call(
     anchor: FunctionType | None, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
-) -> bytes:
+) -> tuple[bytes, list[Shared]]:
+    """The pickled call, and the handles in it."""
     try:
-        payload: bytes = cloudpickle.dumps((anchor, function, args, kwargs))
+        return noting_handles(cloudpickle.dumps, (anchor, function, args, kwargs))
     except Exception as error:
         raise pickle.PicklingError(f"The function or its arguments cannot be sent to a worker: {error}") from error
-    return payload
 
 
 def read_answer(kind: int, answer: bytearray, host: str) -> object:

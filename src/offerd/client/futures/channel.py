@@ -17,9 +17,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from offerd.client.futures.remote import HEADER, ONE_WRITE_BYTES, TOKEN_BYTES, VALUE, tune
-
-WRITE_BYTES = 1 << 18
+from offerd.client.futures.remote import CALL, HEADER, ONE_WRITE_BYTES, PIECE_BYTES, TOKEN_BYTES, tune
+from offerd.client.racing import race
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -35,26 +34,32 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
+def new_key() -> tuple[str, str]:
+    """A private key and its self-signed certificate, as PEM."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "offerd client")])
+    # The key dies with its users, so the certificate need not expire, whatever an agent's clock says.
+    span = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+    draft = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *span)
+    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    private = key.private_bytes(pem, form, serialization.NoEncryption())
+    return private.decode(), draft.sign(key, hashes.SHA256()).public_bytes(pem).decode()
+
+
 class ClientIdentity:
     """A key that is made for one pool, and the certificate by which its workers know it."""
 
     def __init__(self) -> None:
-        key = ec.generate_private_key(ec.SECP256R1())
-        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "offerd client")])
-        # The key dies with this process, so the certificate need not expire, whatever an agent's clock says.
-        span = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
-        draft = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *span)
-        pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-        self.certificate = draft.sign(key, hashes.SHA256()).public_bytes(pem).decode()
+        key, self.certificate = new_key()
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.context.minimum_version = ssl.TLSVersion.TLSv1_3
         with tempfile.NamedTemporaryFile(buffering=0) as file:  # `ssl` reads a key only from a file.
-            file.write(key.private_bytes(pem, form, serialization.NoEncryption()) + self.certificate.encode())
+            file.write((key + self.certificate).encode())
             self.context.load_cert_chain(file.name)
 
 
 class Channel(asyncio.Protocol):
-    """Each message that is sent has one answer. Until the peer has shown its token, nothing else is read or sent."""
+    """One answer is awaited at a time. Until the peer has shown its token, nothing else is read or sent."""
 
     def __init__(self, token_hash: str) -> None:
         self._token_hash = token_hash
@@ -85,15 +90,29 @@ class Channel(asyncio.Protocol):
             raise
         return channel
 
-    def send(self, body: bytes, on_answer: Callable[[int, bytearray], object] | None = None) -> None:
-        self._on_answer, header = on_answer, HEADER.pack(VALUE, len(body))
+    def send(
+        self,
+        body: bytes | memoryview,
+        on_answer: Callable[[int, bytearray], object] | None = None,
+        kind: int = CALL,
+        key: bytes = b"",
+    ) -> None:
+        """`key` names the shared value that a message of any other kind is about."""
+        self._on_answer, header = on_answer or self._on_answer, HEADER.pack(kind, len(key) + len(body)) + key
         if len(body) < ONE_WRITE_BYTES:
             self._output.append(memoryview(header + body))
         else:
             whole = memoryview(body)
             self._output.append(memoryview(header))
-            self._output.extend(whole[start : start + WRITE_BYTES] for start in range(0, len(body), WRITE_BYTES))
+            self._output.extend(whole[start : start + PIECE_BYTES] for start in range(0, len(body), PIECE_BYTES))
         self._flush()
+
+    async def ask(self, body: bytes | memoryview, kind: int = CALL, key: bytes = b"") -> tuple[int, bytearray] | None:
+        """Send a message, and return its answer, or None if the connection closes first."""
+        answers: asyncio.Queue[tuple[int, bytearray]] = asyncio.Queue()
+        self.send(body, lambda *answer: answers.put_nowait(answer), kind, key)
+        answer = await race(answers.get(), self.closed.wait())
+        return answer if isinstance(answer, tuple) else None
 
     def close(self) -> None:
         self._on_answer = None
@@ -104,6 +123,7 @@ class Channel(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._authenticate(False)
+        self._output.clear()
         self.closed.set()
 
     def data_received(self, data: bytes) -> None:

@@ -3,30 +3,32 @@
 import asyncio
 import atexit
 import contextlib
+import logging
+import os
 import pickle
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future
-from functools import partial
 from itertools import chain, islice
 from typing import Any, ParamSpec, TypeVar
 
 import uvloop
 
 from offerd.client.futures.calls import FunctionCall, main_anchor, write_call
+from offerd.client.futures.factory import WorkerFactory
+from offerd.client.futures.handles import Shared, write_value
 from offerd.client.futures.pool import Pool, PoolSettings
-from offerd.client.futures.program import SHELL, Program
-from offerd.client.futures.worker import Worker
-from offerd.client.jobs.command import Command
-from offerd.client.jobs.request import Constraint, Request
-from offerd.client.sandbox import Sandboxes
-from offerd.client.scheduler.scheduler import Scheduler
+from offerd.client.futures.sharing import SharedValues
+from offerd.client.jobs.request import Constraint
+from offerd.client.racing import race
+
+log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-FAILOVER_SECONDS = 10  # If the client dies, the master then kills the workers that had yet to connect to it.
+_FOREIGN_HANDLE = "A handle works only with the executor whose `share` made it. Share the value with this one too."
 
 
 class ClusterExecutor(Executor):
@@ -70,34 +72,67 @@ class ClusterExecutor(Executor):
                 initializer(*initargs)
 
         self._anchor = main_anchor() if initializer else None
-        capabilities = ["GPU_RESOURCES"] * bool(gpus)
-        self._thread = _PoolThread(
-            partial(Scheduler, master, name, role=role, capabilities=capabilities, failover_timeout=FAILOVER_SECONDS),
-            Request(cpus=cpus, mem=mem, disk=disk, gpus=gpus, ports=1, constraints=constraints),
-            Program(python, Command([SHELL], environment or {}, image=image, uris=uris)),
-            PoolSettings(name, max_workers, retries, idle_timeout, write_call(self._anchor, initialize, (), {})),
+        first_call, handles = write_call(self._anchor, initialize, (), {})
+        if handles:
+            raise ValueError(_FOREIGN_HANDLE)
+        factory = WorkerFactory(
+            master,
+            name=name,
+            cpus=cpus,
+            mem=mem,
+            disk=disk,
+            gpus=gpus,
+            constraints=constraints,
+            role=role,
+            python=python,
+            image=image,
+            uris=uris,
+            environment=environment,
         )
+        self._thread = _PoolThread(factory, PoolSettings(max_workers, retries, idle_timeout, first_call))
+        self._max_workers = max_workers  # Dask reads this, as it does of the standard library's executors.
         self._lock, self._is_shut_down = threading.Lock(), False
         weakref.finalize(self, self._thread.close).atexit = False
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it takes calls: it has not been shut down, and is not broken."""
+        return not (self._is_shut_down or self._thread.pool.failure)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """The function and its arguments are pickled now, so later changes to them do not count."""
         thread, error = self._thread, None
         try:
-            payload = write_call(self._anchor, fn, args, kwargs)
+            payload, handles = write_call(self._anchor, fn, args, kwargs)
         except pickle.PicklingError as cause:
-            payload, error = b"", cause
-        call = FunctionCall(payload, thread.withdraw)
+            payload, handles, error = b"", [], cause
+        if handles:
+            self._check_own(handles)
+        call = FunctionCall(payload, handles, thread.withdraw)
         with self._lock:
-            if failure := thread.pool.failure:
-                raise BrokenExecutor(*failure.args) from failure.__cause__
-            if self._is_shut_down:
-                raise RuntimeError("cannot schedule new futures after shutdown")
+            self._check_open("cannot schedule new futures after shutdown")
             if not error:
                 thread.add(call)
         if error:
             call.set_exception(error)
         return call
+
+    def share(self, value: object, *, cache: bool = False) -> Shared:
+        """Return a handle that calls may have anywhere in their arguments, and that the function sees as the value.
+
+        The value is pickled now, and sent once to each machine. Its arrays are read-only, and all workers on a machine
+        read the same memory. Each call unpickles the rest afresh; with `cache`, a worker does so once, and its calls
+        get the same object. The value is freed when the handle has been dropped and its calls are done.
+        """
+        handle, file = write_value(value, self._thread, cache)
+        with self._lock, contextlib.ExitStack() as on_refusal:
+            if file is not None:
+                on_refusal.callback(os.close, file)
+            self._check_own(handle.nested)
+            self._check_open("cannot share a value after shutdown")
+            if file is not None and self._thread.keep(handle, file):
+                on_refusal.pop_all()
+        return handle
 
     def map(
         self, fn: Callable[..., T], *iterables: Iterable[Any], timeout: float | None = None, chunksize: int = 1
@@ -119,22 +154,36 @@ class ClusterExecutor(Executor):
         if wait:
             self._thread.finish()
 
+    def kill_workers(self) -> None:
+        """Shut down at once: cancel the calls that wait, and stop those that run, which raise `BrokenExecutor`."""
+        self._thread.abandon()
+        self.shutdown(wait=False)
+
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is KeyboardInterrupt:  # The workers of a local pool would have had the signal too.
             self._thread.abandon()
         self.shutdown()
+
+    def _check_open(self, refusal: str) -> None:
+        if failure := self._thread.pool.failure:
+            raise BrokenExecutor(*failure.args) from failure.__cause__
+        if self._is_shut_down:
+            raise RuntimeError(refusal)
+
+    def _check_own(self, handles: Iterable[Shared]) -> None:
+        if any(it.owner is not self._thread for it in handles):
+            raise ValueError(_FOREIGN_HANDLE)
 
 
 class _PoolThread:
     """The thread that runs the pool. It has no reference to the executor, so that a dropped executor is collected."""
 
     pool: Pool
+    _values: SharedValues
     _loop: asyncio.AbstractEventLoop
 
-    def __init__(
-        self, connect: Callable[[], Scheduler], request: Request, program: Program, settings: PoolSettings
-    ) -> None:
-        self._connect, self._request, self._program, self._settings = connect, request, program, settings
+    def __init__(self, factory: WorkerFactory, settings: PoolSettings) -> None:
+        self._factory, self._settings = factory, settings
         self._started: Future[None] = Future()
         self._ended = threading.Event()
         # A daemon, since Python waits for other threads before it runs what `atexit` has.
@@ -146,6 +195,11 @@ class _PoolThread:
     def add(self, call: FunctionCall) -> None:
         if not self._call_in_loop(self.pool.add, call):
             call.set_exception(self.pool.failure)
+
+    def keep(self, handle: Shared, file: int) -> bool:
+        """Take over a value's file for as long as its handle lives. Returns False if the pool has ended."""
+        weakref.finalize(handle, self._call_in_loop, self._values.drop, handle.key).atexit = False
+        return self._call_in_loop(self._values.add, handle.key, file)
 
     def withdraw(self, call: FunctionCall) -> None:
         self._call_in_loop(self.pool.withdraw, call)
@@ -187,8 +241,13 @@ class _PoolThread:
             self._ended.set()
 
     async def _serve(self) -> None:
-        async with self._connect() as scheduler, Sandboxes(scheduler.login) as sandboxes:
-            self._loop = asyncio.get_running_loop()
-            self.pool = Pool(self._settings, partial(Worker, scheduler, sandboxes, self._request, self._program))
-            self._started.set_result(None)
-            await self.pool.run()
+        self._loop, factory = asyncio.get_running_loop(), self._factory
+        async with factory:
+            with contextlib.closing(SharedValues(factory.memory)) as self._values:
+                self.pool = Pool(self._settings, factory.new_worker, self._values)
+                self._started.set_result(None)
+                await race(self.pool.run(), self._explain_waits())
+
+    async def _explain_waits(self) -> None:
+        async for cause in self._factory.causes_of_waits(self.pool.count_stalled):
+            log.warning("Calls are waiting, since no worker has found room. %s", cause)

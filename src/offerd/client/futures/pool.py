@@ -7,24 +7,24 @@ worker is idle, and is not affected when a worker dies.
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 from offerd.client.futures.calls import FunctionCall
+from offerd.client.futures.sharing import SharedValues
 from offerd.client.futures.worker import Worker, WorkerLostError
+from offerd.model.parsers import MEGABYTE
 
 log = logging.getLogger(__name__)
 
 MAX_FAILED_STARTS = 3  # The pool gives up after this many in a row.
-WARN_SECONDS = 15
 
 
 @dataclass(frozen=True)
 class PoolSettings:
-    name: str
     max_workers: int
     retries: int
     idle_timeout: float
@@ -32,14 +32,15 @@ class PoolSettings:
 
 
 class Pool:
-    def __init__(self, settings: PoolSettings, new_worker: Callable[[], Worker]) -> None:
-        self._settings, self._new_worker = settings, new_worker
+    def __init__(self, settings: PoolSettings, new_worker: Callable[[], Worker], values: SharedValues) -> None:
+        self._settings, self._new_worker, self._values = settings, new_worker, values
         self._loop = asyncio.get_running_loop()
         self._waiting: OrderedDict[FunctionCall, None] = OrderedDict()
         self._starting: dict[Worker, None] = {}
         self._busy: set[Worker] = set()
         self._idle: dict[Worker, asyncio.TimerHandle] = {}  # The last to finish is used first, so the rest can go.
-        self._supervisors: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._started = 0
         self._failed_starts = 0
         self._start_failure: BrokenExecutor | None = None
         self._is_closing = False
@@ -51,8 +52,13 @@ class Pool:
         await self._is_over.wait()
         for worker in [*self._starting, *self._busy, *self._idle]:
             worker.begin_stop()
-        if self._supervisors:
-            await asyncio.wait(self._supervisors)
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def count_stalled(self) -> tuple[int, int]:
+        """How many calls wait while no worker has found room, and how many workers have started so far."""
+        has_room = self._busy or any(it.is_placed for it in self._starting)
+        return 0 if has_room else len(self._waiting), self._started
 
     def add(self, call: FunctionCall) -> None:
         self._waiting[call] = None
@@ -128,7 +134,19 @@ class Pool:
         self._busy.add(worker)
         worker.call = call
         call.tries += 1
-        worker.channel.send(call.payload, partial(self._answered, worker, call))
+        if call.handles and not self._values.are_with(worker, call.handles):
+            self._run_beside(self._supply_and_send(worker, call))
+        else:
+            worker.channel.send(call.payload, partial(self._answered, worker, call))
+
+    async def _supply_and_send(self, worker: Worker, call: FunctionCall) -> None:
+        try:
+            if await self._values.supply(worker, [*call.handles]) and worker.call is call:
+                worker.channel.send(call.payload, partial(self._answered, worker, call))
+        except (MemoryError, OSError) as error:
+            if worker.call is call and not worker.channel.closed.is_set():
+                self._assign_next(worker)
+                call.set_exception(error.with_traceback(None))
 
     def _answered(self, worker: Worker, call: FunctionCall, kind: int, answer: bytearray) -> None:
         self._assign_next(worker)  # First, so that the worker is busy while its answer is unpickled.
@@ -152,27 +170,17 @@ class Pool:
     def _start_worker(self) -> None:
         worker = self._new_worker()
         self._starting[worker] = None
-        self._supervisors.add(supervisor := asyncio.create_task(self._supervise(worker)))
-        supervisor.add_done_callback(self._supervisors.discard)
-        if len(self._supervisors) == 1:
-            self._loop.call_later(WARN_SECONDS, self._warn_if_unplaced, worker)
+        self._run_beside(self._supervise(worker))
 
-    def _warn_if_unplaced(self, first: Worker) -> None:
-        if first in self._starting and not (self._busy or any(it.is_placed for it in self._starting)):
-            log.warning(
-                "Calls are waiting, since no worker has found room yet. To see why: offerd why %r", self._settings.name
-            )
+    def _run_beside(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
 
     async def _supervise(self, worker: Worker) -> None:
         try:
-            async with asyncio.TaskGroup() as group:
-                following = group.create_task(worker.follow_task())
-                await self._work(worker)
-                await worker.stop()
-                following.cancel()
+            await worker.supervise(self._work(worker))
         except ExceptionGroup as errors:  # The framework has ended.
             self._lose_cluster(errors.exceptions[0])
-            worker.begin_stop()
 
     def _lose_cluster(self, cause: Exception) -> None:
         failure = BrokenExecutor(f"The executor has lost the cluster: {cause}")
@@ -191,6 +199,7 @@ class Pool:
         self._starting.pop(worker, None)
         if has_started and not self._is_over.is_set():
             self._failed_starts, self._start_failure = 0, None
+            self._started += 1
             self._assign_next(worker)
             await worker.await_loss()
             await self._lose(worker)
@@ -199,13 +208,15 @@ class Pool:
     async def _lose(self, worker: Worker) -> None:
         if worker in self._idle:
             self._idle.pop(worker).cancel()
+        held = self._values.forget(worker)
         ending = await worker.describe_end() if worker.call and worker.call.tries > self._settings.retries else ""
         self._busy.discard(worker)
         call, worker.call = worker.call, None
         if call and ending:
             tries = f" for the last of {call.tries} tries" * (call.tries > 1)
+            holding = f"Shared values took {held / MEGABYTE:,.0f} MB of its `mem`. " * (held >= MEGABYTE)
             call.set_exception(
-                WorkerLostError(f"The worker on {worker.host} was lost during this call{tries}. {ending}")
+                WorkerLostError(f"The worker on {worker.host} was lost during this call{tries}. {holding}{ending}")
             )
         elif call:
             self._waiting[call] = None

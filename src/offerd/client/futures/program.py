@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from offerd.client.futures.channel import ClientIdentity
 from offerd.client.jobs.command import Command
+from offerd.client.jobs.placement import Agent
 from offerd.client.jobs.task import Slot
 
 SHELL = "/bin/sh"
@@ -38,7 +39,7 @@ class Program:
     identity: ClientIdentity = field(default_factory=ClientIdentity)
 
     def command(self, slot: Slot) -> Command:
-        settings = [host_of(slot) if _is_here(slot) else "", slot.ports[0], self.identity.certificate]
+        settings = [host_of(slot.agent) if _is_here(slot) else "", slot.ports[0], self.identity.certificate]
         own = {"OFFERD_WORKER": _source(), "OFFERD_WORKER_SETTINGS": json.dumps(settings)}
         pythons = (
             [self.python] if self.python else [*self._usable([sys.executable], slot), f"python{_VERSION}", "python3"]
@@ -58,15 +59,24 @@ class Program:
         return [] if self.base.image else [it for it in paths if _is_here(slot) or not _is_below_a_common_folder(it)]
 
 
-def host_of(slot: Slot) -> str:
-    return urlsplit(slot.agent.url).hostname or slot.agent.hostname
+def thread_limits(threads: int) -> dict[str, str]:
+    """Variables that keep numerical libraries from starting a thread for each of the agent's cores."""
+    return {f"{it}_NUM_THREADS": str(threads) for it in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA", "NUMEXPR")}
+
+
+def host_of(agent: Agent) -> str:
+    return urlsplit(agent.url).hostname or agent.hostname
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _is_here(slot: Slot) -> bool:
-    try:
-        return ipaddress.ip_address(host_of(slot)).is_loopback
-    except ValueError:
-        return False
+    return is_loopback(host_of(slot.agent))
 
 
 def _is_below_a_common_folder(text: str) -> bool:

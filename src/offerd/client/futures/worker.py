@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import time
+from collections.abc import Awaitable
 from concurrent.futures import BrokenExecutor
 
 from offerd.client.futures.calls import FunctionCall, read_answer
@@ -34,6 +35,8 @@ class Worker:
 
     task: Task
     channel: Channel
+    machine: str
+    port: int
 
     def __init__(self, scheduler: Scheduler, sandboxes: Sandboxes, request: Request, program: Program) -> None:
         self._scheduler, self._sandboxes, self._program = scheduler, sandboxes, program
@@ -51,8 +54,18 @@ class Worker:
     def host(self) -> str:
         return self.task.slot.agent.hostname
 
-    async def follow_task(self) -> None:
-        """Follow the worker's task until it has ended. Raises if the scheduler fails."""
+    async def supervise(self, work: Awaitable[None]) -> None:
+        """Follow the task during `work`, and then stop it. Raises an `ExceptionGroup` if the framework has ended."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                following = group.create_task(self._follow_task())
+                await work
+                await self._stop()
+                following.cancel()
+        finally:
+            self.begin_stop()
+
+    async def _follow_task(self) -> None:
         async for task in self._job.updates():
             self.task = task
             if task.state == "TASK_RUNNING":
@@ -93,7 +106,7 @@ class Worker:
         else:
             self._scheduler.kill(self._job)
 
-    async def stop(self) -> None:
+    async def _stop(self) -> None:
         self.begin_stop()
         await self._await_end(UPDATE_SECONDS)
         self._scheduler.kill(self._job)
@@ -122,37 +135,33 @@ class Worker:
 
     async def _connect(self, first_call: bytes) -> bool:
         await self._is_running.wait()
-        port, token_hash = await self._announcement()
-        host = host_of(self.task.slot)
+        self.port, token_hash, self.machine = await self._announcement()
+        host = host_of(self.task.agent)
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
-                self.channel = await Channel.open(host, port, token_hash, self._program.identity)
+                self.channel = await Channel.open(host, self.port, token_hash, self._program.identity)
         except OSError as error:
             raise UnavailableError(
-                f"Cannot connect to it at {host}:{port}: {str(error) or 'no answer'}. Open the agents' task ports."
+                f"Cannot connect to it at {host}:{self.port}: {str(error) or 'no answer'}. Open the agents' task ports."
             ) from None
         self._is_connected = True
-        answers: asyncio.Queue[tuple[int, bytearray]] = asyncio.Queue()
         self.channel.send(self._program.greeting(self.task.slot))
-        self.channel.send(first_call, lambda *answer: answers.put_nowait(answer))
-        answer = await race(answers.get(), self.channel.closed.wait())
-        if not isinstance(answer, tuple):
+        if not (answer := await self.channel.ask(first_call)):
             return False
-        kind, body = answer
         try:
-            read_answer(kind, body, self.host)
+            read_answer(*answer, self.host)
         except BaseException as error:
             raise BrokenExecutor(f"The initializer failed on {self.host}: {error!r}") from error
         return not self._is_stopping
 
-    async def _announcement(self) -> tuple[int, str]:
+    async def _announcement(self) -> tuple[int, str, str]:
         loop, pause = asyncio.get_running_loop(), FIRST_POLL_SECONDS
         deadline = loop.time() + ANNOUNCE_SECONDS
         while True:
             await asyncio.sleep(pause)
             try:
-                port, token_hash = json.loads(await self._sandboxes.read(self.task, ANNOUNCEMENT))
-                return port, token_hash
+                port, token_hash, machine = json.loads(await self._sandboxes.read(self.task, ANNOUNCEMENT))
+                return port, token_hash, machine
             except (NotFoundError, UnavailableError) as error:
                 if loop.time() > deadline:
                     raise UnavailableError(

@@ -16,12 +16,12 @@ from typing import NamedTuple, NoReturn
 from offerd.cli.exits import Exit
 from offerd.cli.terminal.interrupts import Interrupts
 from offerd.cli.work.run.output import Console, ConsoleHandler, OutputFollower
-from offerd.cli.work.run.waiting import explain_waits
 from offerd.cli.work.task_options import template_of
 from offerd.client import Job, Sandboxes, Scheduler, Task, Template
 from offerd.client.connection.config import default_master
 from offerd.client.jobs.placement import explain_obstacle
 from offerd.client.racing import race
+from offerd.client.scheduler.waiting import causes_of_waits
 from offerd.local.cluster import LocalCluster
 from offerd.model.errors import InvalidError, OfferdError
 
@@ -139,7 +139,7 @@ class Run:
                 self._report_end,
             )
             self._running = _Running(scheduler, job, output)
-            await race(output.follow(job), explain_waits(scheduler, job, self._console), self._show_progress(job))
+            await race(output.follow(job), self._explain_waits(scheduler, job), self._show_progress(job))
         if not (first := output.first_failure):
             return Exit.OWN_FAILURE if output.is_incomplete else 0
         if self._failures and self._request.count > 1:
@@ -158,6 +158,10 @@ class Run:
         if self._failures > 1:
             summary += f"\nTo list them: offerd ps --all --framework {framework_id}{master}"
         return summary
+
+    async def _explain_waits(self, scheduler: Scheduler, job: Job) -> None:
+        async for cause in causes_of_waits(scheduler, job.request, lambda: (job.waiting, job.launched)):
+            await self._console.note(f"Waiting for {job.waiting} of {job.request.count} tasks. {cause}")
 
     async def _show_progress(self, job: Job) -> NoReturn:
         with self._console.progress(self._name, self._request.count) as bar:

@@ -1,13 +1,13 @@
-"""`offerd run`: saying why tasks wait."""
+"""Saying why tasks wait."""
 
 import asyncio
 import contextlib
 import re
-from typing import NoReturn
+from collections.abc import AsyncIterator, Callable
 
-from offerd.cli.work.run.output import Console
-from offerd.client import Job, Scheduler
 from offerd.client.jobs.placement import explain_obstacle
+from offerd.client.jobs.request import Request
+from offerd.client.scheduler.scheduler import Scheduler
 from offerd.model.errors import OfferdError
 from offerd.model.listings.jobs import CODES_ABOUT_OFFERS
 
@@ -17,24 +17,34 @@ LONGEST_PAUSE_SECONDS = 60.0
 _OPENED_BY_OPTIONS = ("gpu_agent", "remote_agent")
 
 
-async def explain_waits(scheduler: Scheduler, job: Job, console: Console) -> NoReturn:
-    """Whenever no task has started for a while, say why, unless that has been said already."""
+async def causes_of_waits(
+    scheduler: Scheduler, request: Request, count: Callable[[], tuple[int, int]]
+) -> AsyncIterator[str]:
+    """Whenever tasks wait and none has started for a while, yield the cause, unless it has been yielded already.
+
+    `count` says how many tasks of this request's size wait, and how many have been launched.
+    """
     said: set[str] = set()
-    pause, launched = FIRST_LOOK_SECONDS, 0
+    pause = FIRST_LOOK_SECONDS
+
+    def has_stalled() -> bool:
+        waiting_now, launched_now = count()
+        return bool(waiting and waiting_now and launched_now == launched)
+
     while True:
+        waiting, launched = count()
         await asyncio.sleep(pause)
-        stalled, launched = job.waiting and job.launched == launched, job.launched
-        if stalled and scheduler.connected:
+        if (stalled := has_stalled()) and scheduler.connected:
             with contextlib.suppress(OfferdError):  # The scheduler reports a master that is away.
-                cause = await _cause(scheduler, job)
-                if _without_numbers(cause) not in said and job.waiting and job.launched == launched:
+                cause = await _cause(scheduler, request)
+                if _without_numbers(cause) not in said and has_stalled():
                     said.add(_without_numbers(cause))
-                    await console.note(f"Waiting for {job.waiting} of {job.request.count} tasks. {cause}")
+                    yield cause
         pause = min(max(2 * pause, STALL_SECONDS), LONGEST_PAUSE_SECONDS) if stalled else STALL_SECONDS
 
 
-async def _cause(scheduler: Scheduler, job: Job) -> str:
-    if obstacle := explain_obstacle(job.request, scheduler.role, await scheduler.operator.agent_totals()):
+async def _cause(scheduler: Scheduler, request: Request) -> str:
+    if obstacle := explain_obstacle(request, scheduler.role, await scheduler.operator.agent_totals()):
         return f"{obstacle} Ask for what the agents have, or add some that suit it: the job waits for them."
     subjects = (await scheduler.operator.why(scheduler.framework_id))["subjects"] if scheduler.on_offerd else []
     if not (
