@@ -7,13 +7,15 @@ import time
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
+import dask
 import pytest
 
 from harness.cluster import FAST_PINGS, is_running
 from harness.waiting import TIMEOUT, becomes, eventually
 from offerd import ClusterExecutor, UnavailableError, WorkerLostError
 
-MANUAL = Path(__file__).parents[2] / "docs" / "guides" / "python-functions.md"
+GUIDES = [Path(__file__).parents[2] / f"docs/guides/{it}.md" for it in ("python-functions", "dask", "joblib")]
+EXAMPLES = [it for guide in GUIDES for it in re.findall(r"^```python\n(.*?)^```", guide.read_text(), re.DOTALL | re.M)]
 CLIENT = """
 import os, sys, time, offerd
 with offerd.ClusterExecutor(sys.argv[1], max_workers=1) as pool:
@@ -37,7 +39,7 @@ def started(directory):
     return int(eventually(lambda: list(directory.glob("pid-*")))[0].name.removeprefix("pid-"))
 
 
-@pytest.mark.parametrize("program", re.findall(r"^```python\n(.*?)^```", MANUAL.read_text(), re.DOTALL | re.M), ids=len)
+@pytest.mark.parametrize("program", EXAMPLES, ids=len)
 def test_the_manual(master, program):
     run = [sys.executable, "-c", program]
     done = subprocess.run(run, env=os.environ | {"OFFERD_MASTER": master}, capture_output=True, text=True, timeout=120)
@@ -107,9 +109,23 @@ def test_shutdown_cancels_what_waits_and_finishes_what_runs(master, tmp_path):
     assert (running.result(0), is_running(pid)) == ("done", False)
 
 
-def test_a_call_without_room_can_be_cancelled(master):
+def test_a_call_without_room_says_why_and_can_be_cancelled(master, caplog):
     with ClusterExecutor(master, cpus=1000) as pool:
-        assert pool.submit(abs, 1).cancel()
+        call = pool.submit(abs, 1)
+        eventually(lambda: "needs 1000 cpus, and no agent is large enough" in caplog.text)
+        assert call.cancel()
+
+
+def test_dask_keeps_every_worker_busy(master, tmp_path):
+    def meet(_):
+        (tmp_path / str(os.getpid())).touch()
+        deadline = time.monotonic() + TIMEOUT
+        while (present := len(list(tmp_path.iterdir()))) < 3 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return present
+
+    with ClusterExecutor(master, max_workers=3) as pool, dask.config.set(num_workers=1):
+        assert dask.compute(*map(dask.delayed(meet), range(3)), scheduler=pool) == (3, 3, 3)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
