@@ -53,6 +53,7 @@ class LoginClaims(NamedTuple):
     permits: Mapping[str, Any]
     version: int
     expires_at: float
+    proof: str = ""
 
 
 @dataclass(slots=True, eq=False)

@@ -133,7 +133,10 @@ class HttpAuthenticator:
             claimed = self.evaluator.known_name(name)
             cause = "Wrong principal or secret, or the user has been revoked"
         elif is_bearer and self.logins and is_login_token(proof):
-            if login := self.logins.read(proof):
+            login = self.logins.read(proof)
+            if login and login.proof and not self.evaluator.credentials:
+                return caller
+            if login and self.logins.is_proved(login, self.evaluator.secret_digest(login.permits["principal"])):
                 permits = self.evaluator.vouched(login.permits)
                 realms = caller.realms | _PRINCIPAL_REALMS
                 return replace(caller, realms=realms, principal=permits.principal, login=login, permits=permits)

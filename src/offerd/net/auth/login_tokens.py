@@ -6,6 +6,7 @@ with the version of every login that has changed. A token for an older version o
 PyJWT and cryptography are imported on first use, so that a daemon without credentials starts sooner.
 """
 
+import hmac
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -31,6 +32,11 @@ def is_login_token(token: bytes) -> bool:
         return False
 
 
+def proof_of(secret_digest: bytes, agent_id: str) -> str:
+    """Shows one agent that a principal has the secret that it knows for her, and does not tell it the secret."""
+    return hmac.new(secret_digest, agent_id.encode(), "sha256").hexdigest()
+
+
 class TokenSigner:
     def __init__(self) -> None:
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -38,11 +44,12 @@ class TokenSigner:
         self._key = Ed25519PrivateKey.generate()
         self.public_key = self._key.public_key().public_bytes_raw()
 
-    def sign(self, agent_id: str, version: int, permits: Mapping[str, Any]) -> str:
+    def sign(self, agent_id: str, version: int, permits: Mapping[str, Any], proof: str = "") -> str:
+        """A token with a `proof` is good only if the agent has the same secret for its principal."""
         import jwt
 
         claims = {"aud": agent_id, "exp": int(time.time()) + TOKEN_SECONDS, "version": version, "permits": permits}
-        return jwt.encode(claims, self._key, ALGORITHM)
+        return jwt.encode(claims | {"proof": proof}, self._key, ALGORITHM)
 
 
 class TokenReader:
@@ -63,6 +70,10 @@ class TokenReader:
     def is_void(self, claims: LoginClaims) -> bool:
         return claims.version < self._versions.get(claims.permits["principal"], 0)
 
+    def is_proved(self, claims: LoginClaims, secret_digest: bytes) -> bool:
+        expected = proof_of(secret_digest, self._agent_id())
+        return not claims.proof or (bool(secret_digest) and hmac.compare_digest(claims.proof, expected))
+
     def read(self, token: bytes) -> LoginClaims | None:
         import jwt
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -74,6 +85,6 @@ class TokenReader:
                 continue
             except jwt.InvalidTokenError:
                 return None
-            claims = LoginClaims(given["permits"], given["version"], given["exp"] + CLOCK_SKEW_SECONDS)
+            claims = LoginClaims(given["permits"], given["version"], given["exp"] + CLOCK_SKEW_SECONDS, given["proof"])
             return None if self.is_void(claims) else claims
         return None

@@ -12,7 +12,7 @@ from offerd.model.access.agent_logins import AgentLogin
 from offerd.model.access.users import Login, UserKind
 from offerd.model.errors import UnavailableError
 from offerd.model.services import address_of
-from offerd.net.auth.login_tokens import TokenSigner
+from offerd.net.auth.login_tokens import TokenSigner, proof_of
 from offerd.net.callers import Caller, Realm
 from offerd.net.http import Request, Response, parameter
 from offerd.net.libprocess.link import Link, MessageHandler
@@ -51,6 +51,19 @@ class Vouching:
         raise UnavailableError(f"No agent is registered at {address[:100]!r}")
 
     def token_for(self, caller: Caller, agent: Agent) -> str | None:
+        """The token with which the master itself asks the agent for this caller.
+
+        For a principal of --credentials who gets none of her own, it stands for the secret that she would send.
+        """
+        evaluator, name = self._master.evaluator, caller.principal
+        if token := self._own_token(caller, agent):
+            return token
+        if not (self._signer and agent.offerd_version and name) or name in evaluator.logins:
+            return None
+        proof = proof_of(evaluator.secret_digest(name), agent_id := ids.text(agent.id))
+        return self._signer.sign(agent_id, 0, evaluator.permits(name).claims(), proof)
+
+    def _own_token(self, caller: Caller, agent: Agent) -> str | None:
         """A principal of --credentials gets a token only if it gives her nothing that a task as root would not."""
         evaluator, principal = self._master.evaluator, caller.principal
         permits, login = evaluator.permits(principal), evaluator.logins.get(principal or "")
@@ -67,7 +80,7 @@ class Vouching:
             # An agent with an identity is not trusted with anything that is good at the master.
             is_shared = agent.id not in self._master.registry.agent_owners
             is_user = caller.principal in self._master.evaluator.logins
-            answer = AgentLogin(self.token_for(caller, agent), may_send_secret=is_shared and not is_user)
+            answer = AgentLogin(self._own_token(caller, agent), may_send_secret=is_shared and not is_user)
         return Response(200, msgspec.json.encode(answer), JSON.value, PRIVATE)
 
     def _on_change(self, login: Login) -> None:
