@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -126,6 +127,16 @@ def test_a_web_page_cannot_drive_a_daemon(closed, secured, me):
         for origin in ("http://evil.example", "null", "http://127.0.0.1:1"):
             assert me.ask(daemon, "GET", "/state", auth=auth, Origin=origin) == 403
     assert me.ask(master, "GET", "/logging/toggle?level=1&duration=1secs", Sec_Fetch_Site="cross-site") == 403
+
+
+def test_a_page_under_another_name_changes_nothing_on_an_open_network(tmp_path):
+    access = access_for("master", tmp_path, "--allow_unauthenticated")
+    authenticator, peer = replace(access.authenticator, is_on_loopback=False), Peer(None, "192.0.2.7", None)
+    own, rebound = (
+        authenticator.identify_page(peer, {b"host": it}, None, False) for it in (b"192.0.2.1", b"a.example")
+    )
+    assert own.realms - rebound.realms == {Realm.CHANGE, Realm.SCHEDULER, Realm.DRIVER, Realm.AGENT}
+    assert "--hostname" in str(authenticator.refusal(rebound, Realm.CHANGE))
 
 
 def test_credentials_hold_for_one_request(secured, nobody):

@@ -10,6 +10,7 @@ from harness.waiting import TIMEOUT
 
 from .browsing import DESKTOP, sign_in
 from .site import populate
+from .teams import Teams
 
 QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 # A name of another site that leads to the master, as after DNS rebinding. No other name is looked up.
@@ -27,6 +28,13 @@ def only_offerd(request):
 def site(tmp_path_factory):
     with contextlib.closing(Cluster(tmp_path_factory.mktemp("site"))) as cluster:
         yield populate(cluster)
+
+
+@pytest.fixture(scope="package")
+def teams(tmp_path_factory):
+    with Teams(tmp_path_factory.mktemp("teams")) as teams:
+        teams.start()
+        yield teams
 
 
 @pytest.fixture(scope="package")

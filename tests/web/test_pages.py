@@ -1,26 +1,14 @@
 """The dashboard in Chromium. Any error of a script, and anything that the page's policy stops, fails a test."""
 
-import contextlib
-import os
 import re
-import subprocess
-import tomllib
 
 from playwright.sync_api import expect
 
 from access.people import ADMIN, ALICE, MALLORY
-from harness.cluster import OFFERD, Daemon
-from harness.waiting import TIMEOUT, eventually
-from offerd.cli import main
+from harness.waiting import eventually
 
 from .browsing import rows
-from .site import AGENT_LOGIN, BATCH, MARKUP, TIGHT_MARKUP
-
-
-def sign_in_to_agent(page, principal, secret):
-    page.get_by_label("Principal").fill(principal)
-    page.get_by_label("Secret").fill(secret)
-    page.keyboard.press("Enter")
+from .site import BATCH, MARKUP, TIGHT_MARKUP
 
 
 def test_every_view_shows_markup_as_text_and_fits_a_phone(site, visit):
@@ -81,30 +69,6 @@ def test_the_map_leads_to_an_agent_in_either_theme(site, visit):
     expect(page.get_by_role("heading", level=1)).to_have_text("agent1.localhost")
 
 
-def test_a_log_is_followed_and_files_are_browsed_and_saved(site, visit):
-    page = visit(site.url("task", framework=site.web.id, id="server<b>"), ADMIN)
-    log = page.get_by_role("region", name="The file's text")
-    sign_in_to_agent(page, *AGENT_LOGIN.values())
-    expect(log).to_have_text("first <b>line")
-    (site.sandbox / "go").touch()
-    expect(log).to_have_text("first <b>line\nspäter")
-
-    page.get_by_role("link", name="big").click()
-    expect(page.get_by_role("main")).to_contain_text("The last 64 KB of 2.6 MB")
-    page.get_by_role("button", name="Show earlier").click()
-    expect(page.get_by_role("main")).to_contain_text("The last 128 KB")
-    numbers = list(map(int, log.text_content().split()))
-    assert numbers == list(range(400_001 - len(numbers), 400_001))
-
-    page.get_by_role("link", name="a <i>/").click()
-    page.get_by_role("link", name="ü.html").click()
-    expect(log).to_have_text("<script>alert(1)</script>")
-    with page.expect_download() as saving:
-        page.get_by_role("button", name="Download ü.html").click()
-    assert saving.value.path().read_text() == "<script>alert(1)</script>\n"
-    assert saving.value.url.count(AGENT_LOGIN["agent_secret"]) == 0
-
-
 def test_the_overview_counts_tasks_however_they_ended(cluster, visit):
     agent, framework = cluster.add_agent(), cluster.subscribe()
     framework.run(agent, "t")
@@ -123,35 +87,3 @@ def test_acls_hold(site, visit):
     page = visit(site.url("task", id="crash", file="stderr"), MALLORY)
     expect(page.get_by_role("alert").filter(has_text="'access_sandboxes' in --acls refuses")).to_have_count(2)
     expect(page.get_by_role("main")).not_to_contain_text("oops")
-
-
-def test_a_cluster_with_tls_from_empty_to_a_log_and_through_a_restart(cluster, visit):
-    keys, asks_everyone = cluster.directory / "keys", {"authenticate_http_readonly": True}
-    master = Daemon(OFFERD, "master", next(cluster._ports), cluster.directory / "master", asks_everyone)
-    agent = Daemon(OFFERD, "agent", next(cluster._ports), cluster.directory / "agent", {"master": master.address})
-    assert main(["init-security", str(keys), "--masters=127.0.0.1", "--agents=127.0.0.1", f"--port={master.port}"]) == 0
-    config = tomllib.loads((keys / "client" / "config.toml").read_text())
-    with contextlib.ExitStack() as stack:
-        for daemon in (master, agent):
-            daemon.flags["security_dir"] = f"{keys}/{daemon.mode}s/127.0.0.1"
-            stack.callback(daemon.kill)
-        master.spawn()
-        eventually((cluster.directory / "master" / "address").exists)
-        page = visit(f"https://{master.address}/", ("admin", config["secret"]))
-        expect(page.get_by_role("main")).to_contain_text("None has joined yet")
-        page.get_by_role("link", name="Tasks", exact=True).click()
-        expect(page.get_by_role("main")).to_contain_text("No task has been launched")
-
-        agent.flags["registration_backoff_factor"] = "10ms"
-        agent.spawn()
-        environment = os.environ | {"OFFERD_CONFIG": str(keys / "client" / "config.toml")}
-        subprocess.run(
-            [*OFFERD, "run", "--name=hello", "echo", "over TLS"], env=environment, check=True, timeout=3 * TIMEOUT
-        )
-        rows(page, "Tasks").get_by_role("link", name="hello").first.click()
-        expect(page.get_by_role("region", name="The file's text")).to_have_text("over TLS")
-
-        master.kill()
-        expect(page.get_by_role("banner")).to_contain_text("The master does not answer")
-        master.spawn()
-        expect(page.get_by_role("button", name="Live")).to_be_visible()

@@ -16,20 +16,23 @@ export const forgetRights = () => rights.clear();
  */
 export function action({ label, right, ...dialog }) {
   const key = JSON.stringify(right);
-  const attributes = { type: "button", "data-key": label, "data-right": key, hidden: !isAllowed(key, right) };
-  return h("button", { ...attributes, onclick: () => confirm({ label, ...dialog }) }, label);
+  const allowed = isAllowed(key, right);
+  const state = { hidden: !allowed, "aria-busy": allowed === undefined && "true" };
+  return h("button", { type: "button", "data-key": label, "data-right": key, ...state, onclick: () => confirm({ label, ...dialog }) }, label);
 }
 
-/** Returns what is known of a right. If that is nothing, or old, it asks, and then shows or hides the buttons. */
+/** Returns what is known of a right. If that is undefined, or old, it asks, and then shows or hides the buttons. */
 function isAllowed(key, right) {
-  if (!rights.has(key)) rights.set(key, { allowed: false, asked: -Infinity });
+  if (!rights.has(key)) rights.set(key, { asked: -Infinity });
   const known = rights.get(key);
   if (performance.now() - known.asked > RIGHTS_MS) {
     known.asked = performance.now();
     get("may", right).then(
       ({ allowed }) => {
         known.allowed = allowed;
-        for (const it of document.querySelectorAll("[data-right]")) if (it.dataset.right === key) it.hidden = !allowed;
+        for (const it of document.querySelectorAll("[data-right]")) {
+          if (it.dataset.right === key) Object.assign(it, { hidden: !allowed, ariaBusy: null });
+        }
       },
       () => (known.asked = -Infinity),
     );
@@ -37,9 +40,9 @@ function isAllowed(key, right) {
   return known.allowed;
 }
 
-function confirm({ label, verb = label, question, detail, isHarmful, inputs, command, call }) {
+function confirm({ label, question, detail, isHarmful, inputs, command, call }) {
   const [line, outcome] = [h("code"), h("div")];
-  const go = h(`button.${isHarmful ? "harmful" : "primary"}`, verb);
+  const go = h(`button.${isHarmful ? "harmful" : "primary"}`, label);
   const back = h("button", { type: "button", onclick: () => dialog.close() }, "Go back");
   const form = h(
     "form",

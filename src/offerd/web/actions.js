@@ -112,7 +112,7 @@ export function killTask({ id, name, state, framework_id: framework }) {
     question: `Kill the task ${name || id}?`,
     detail: "It gets SIGTERM, and SIGKILL after its grace period. Its framework is told, and may start another.",
     isHarmful: true,
-    command: () => words("kill", [id], [`--framework=${framework}`]),
+    command: () => words("kill", [id], ["--framework", framework]),
     call: async () => {
       await post("kill", { form: { frameworkId: framework, taskId: id }, read: "text" });
       return `${name || id} is being killed.`;

@@ -43,7 +43,7 @@ export function signInForm({ hasEnded, onCancel }) {
     const { principal, secret } = form.elements;
     patch(outcome);
     try {
-      await begin("session/begin", { principal: principal.value.trim(), secret: secret.value.trim() });
+      await begin("session/begin", { principal: principal.value.trim(), secret: secret.value });
       if ((await beat()) && form.isConnected) throw new Error("Signing in needs cookies. Allow them for this site.");
     } catch (error) {
       patch(outcome, problem(error));
