@@ -160,6 +160,10 @@ def test_roles_stay_suppressed_across_a_restart_of_the_master(cluster, jvm):
         driver.updateFramework(info, ["b"], OfferConstraints())
     driver.updateFramework(info, ["b"])
     assert driver.take("resourceOffers")[0].allocation_info.role == "a"
+    info.user = "another"
+    driver.updateFramework(info, [])
+    assert "user" in driver.take("error")
+    assert driver.join() == ABORTED
 
 
 def test_a_credential_logs_in_and_is_in_no_argument_list(cluster, jvm):

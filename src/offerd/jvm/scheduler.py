@@ -235,9 +235,12 @@ class _Driver:
         if not self._connected:
             self._aborted_and_lost.set()
 
-    def _refused(self, error: OfferdError) -> bool:
-        """Under Apache's driver, a bad call is only logged."""
-        log.warning("A call was refused. %s", error)
+    def _refused(self, error: OfferdError, call: Call) -> bool:
+        """Under Apache's driver, a bad call is only logged, unless it would have changed the framework."""
+        log.warning("%s was refused. %s", Call.Type.Name(call.type), error)
+        if call.type == Call.UPDATE_FRAMEWORK:
+            self._channel.send("error", str(error))
+        self._drop_tasks(call.accept.operations[:], pb.TaskStatus.REASON_TASK_INVALID, str(error))
         return True
 
     def _lost(self, error: OfferdError) -> None:

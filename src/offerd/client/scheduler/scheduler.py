@@ -326,7 +326,7 @@ class Scheduler:
             log.warning("%s. Reconnecting.", str(error).rstrip("."))
         self._matcher.reset()
 
-    def _refused(self, error: OfferdError) -> bool:
+    def _refused(self, error: OfferdError, _: Call) -> bool:
         return self._matcher.refused(error)
 
     def _receive(self, event: Event) -> None:

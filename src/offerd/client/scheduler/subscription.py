@@ -95,7 +95,7 @@ class Subscription:
         on_event: Callable[[Event], None],
         on_lost: Callable[[OfferdError], None],
         master_has_limits: bool,
-        on_refused: Callable[[OfferdError], bool] = lambda _: False,
+        on_refused: Callable[[OfferdError, Call], bool] = lambda error, call: False,
         subscribe_with: Callable[[FrameworkInfo], Call.Subscribe] = _all_suppressed,
     ) -> None:
         """`on_refused` returns whether it has dealt with the refusal of a call, so that the stream can go on."""
@@ -234,5 +234,5 @@ class Subscription:
         except UnavailableError:
             raise
         except OfferdError as error:
-            if not self._on_refused(error):
+            if not self._on_refused(error, Call.FromString(body)):
                 raise _RefusedCallError(error) from None

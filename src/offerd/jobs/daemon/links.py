@@ -89,7 +89,7 @@ class MasterLink:
                 on_event=partial(call_core, self._listener.receive),
                 on_lost=lambda error: call_core(self._listener.lost),
                 master_has_limits=True,
-                on_refused=partial(call_core, self._listener.refused),
+                on_refused=lambda error, call: call_core(self._listener.refused, error),
             )
             await self._subscription.run(PATIENCE_SECONDS)
 
