@@ -19,6 +19,7 @@ from offerd.local.cluster import as_arguments
 from offerd.runtime.supervisor.stopping import end_all_tasks
 
 from . import wire
+from .fork_server import ForkedProcess
 from .operator_client import Operator
 from .scheduler import Scheduler
 from .waiting import eventually
@@ -75,14 +76,12 @@ class DaemonProcess:
         # Mesos reads MESOS_* variables as flags.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("MESOS_")}
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                self.command_line(),
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            self.process = self._start_process(self.command_line(), environment, log)
+
+    def _start_process(self, line, environment, log):
+        return subprocess.Popen(
+            line, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
 
     def signal(self, number):
         if self.process and self.process.returncode is None:
@@ -120,6 +119,11 @@ class Daemon(DaemonProcess, Operator):
         is_release = any(str(word).startswith("PYTHONPATH=") for word in self.command)  # That has no such flag.
         is_our_master = self.mode == "master" and self.command[-len(OFFERD) :] == OFFERD and not is_release
         return [*self.command, self.mode, *as_arguments({"jobs": False} | self.flags if is_our_master else self.flags)]
+
+    def _start_process(self, line, environment, log):
+        if self.command == OFFERD and "PYTEST_CURRENT_TEST" in environment:
+            return ForkedProcess(line[len(OFFERD) :], environment, log)
+        return super()._start_process(line, environment, log)
 
     def is_healthy(self):
         return self.post("GET_HEALTH") == 200
