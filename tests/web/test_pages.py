@@ -63,7 +63,7 @@ def test_the_server_cuts_the_pages(site, visit):
 
 def test_the_map_leads_to_an_agent_in_either_theme(site, visit):
     page = visit(site.url("agents"), ADMIN)
-    page.get_by_role("button", name="Dark").click()
+    page.get_by_role("button", name="dark theme").click()
     expect(page.locator("html")).to_have_css("background-color", "rgb(15, 18, 23)")
     page.locator("canvas").click(position={"x": 9, "y": 9})
     expect(page.get_by_role("heading", level=1)).to_have_text("agent1.localhost")

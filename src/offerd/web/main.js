@@ -50,6 +50,7 @@ function open() {
   document.querySelector("dialog")?.close();
   document.title = `${[title, !isSignIn && fields.id].filter(Boolean).join(" ")} · offerd`;
   patch(element("sections"), !isSignIn && SECTIONS.map(tab));
+  element("sections").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
   element("view").replaceChildren(...[draw(scope, fields)].flat());
   if (opened || isSignIn) (isSignIn ? element("view").querySelector("input") : element("view")).focus();
   scrollTo(0, 0);
@@ -94,7 +95,8 @@ function stateOf({ outage, isPaused, viewer }) {
   if (isPaused) return ["warn", "Paused", "Updates are paused, so what you see may be out of date."];
   if (!viewer.recovering) return ["good", "Live"];
   const missing = `${counted(viewer.recovering, "agent")} ${viewer.recovering === 1 ? "has" : "have"} yet to report`;
-  return ["warn", "Recovering", `The master has just started, and ${missing}. Tasks and totals are incomplete.`];
+  const which = h("a", { href: href("agents", { state: "recovering" }) }, missing);
+  return ["warn", "Recovering", ["The master has just started, and ", which, ". Tasks and totals are incomplete."]];
 }
 
 function showConnection() {
@@ -111,8 +113,7 @@ function showTheme() {
     localStorage.getItem("theme") ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
   const other = theme === "dark" ? "light" : "dark";
   document.documentElement.style.colorScheme = theme;
-  patch(element("theme"), other === "dark" ? "Dark" : "Light");
-  element("theme").title = `Change to the ${other} theme`;
+  element("theme").title = element("theme").ariaLabel = `Change to the ${other} theme`;
   element("theme").onclick = () => {
     localStorage.setItem("theme", other);
     showTheme();

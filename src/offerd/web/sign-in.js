@@ -31,7 +31,7 @@ export function signInForm({ hasEnded, onCancel }) {
   const form = h(
     "form.card.sign-in",
     h("h1", "Sign in"),
-    h("p.muted", hasEnded ? "Your session has ended. " : "", "Use the principal and the secret of your config.toml."),
+    h("p.muted", hasEnded ? "Your session has ended. " : "", "Your principal and its secret are in your config.toml."),
     field("Principal", { name: "principal", autocomplete: "username", ...exact }),
     field("Secret", { name: "secret", type: "password", autocomplete: "current-password", ...exact }),
     outcome,

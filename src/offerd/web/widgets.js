@@ -137,7 +137,7 @@ export function table(label, columns, rows) {
       shown.map(([, cell, kind = ""]) => h(`td.${kind}`, cell(row))),
     ),
   );
-  return h("div.scroller", h("table", { "aria-label": label }, h("thead", head), h("tbody", body)));
+  return h("div.scroller", { tabindex: 0 }, h("table", { "aria-label": label }, h("thead", head), h("tbody", body)));
 }
 
 export function problem(error) {
