@@ -76,12 +76,14 @@ ROUTES = {
         "/offerd/users, POST /offerd/users/add, POST /offerd/users/change, POST /offerd/users/revoke": ADMIN,
         "POST /offerd/invite": ADMIN,
         "POST /offerd/join": (403,) * 6,
+        "POST /offerd/uploads/keep, POST /offerd/uploads/piece": NO_VIEWER,
+        "POST /offerd/uploads/copy": PUBLIC,
     },
     "agent": COMMON_ROUTES
     | {
         "/metrics/snapshot": ANY_USER,
         "/containers, /monitor/statistics, /files/debug": WORK,
-        "/files/browse, /files/read, /files/download": OWNER_READS,
+        "/files/browse, /files/read, /files/download, /offerd/archive": OWNER_READS,
         "/offerd/logs, POST /offerd/log-sizes": OWNER,
         "POST /api/v1/resource_provider": NO_VIEWER,
         "POST /api/v1/executor": (401,) * 6,

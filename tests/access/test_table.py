@@ -53,6 +53,8 @@ ROUTES = {
     | {f"POST /offerd/session/{verb}": PUBLIC for verb in ("begin", "move", "end")}
     | {"/offerd/token": FILTERED, "/offerd/agent-metrics": READ_BY_ACL}
     | {"POST /offerd/invite": CHANGE, "POST /offerd/join": PUBLIC}
+    | {f"POST /offerd/uploads/{name}": ANY_PRINCIPAL for name in ("keep", "piece")}
+    | {"POST /offerd/uploads/copy": PUBLIC}
     | {f"/offerd/jobs{path}": FILTERED for path in jobs_api.READS}
     | {f"POST /offerd/jobs{path}": ANY_PRINCIPAL for path in jobs_api.CHANGES}  # Rights are applied by job.
     | {f"POST /offerd/users/{verb}": CHANGE for verb in ("add", "change", "revoke")}
@@ -63,7 +65,7 @@ ROUTES = {
     | dict.fromkeys(("POST /maintenance/schedule", "POST /machine/down", "POST /machine/up"), CHANGE),
     "agent": COMMON_ROUTES
     | dict.fromkeys(("/containers", "/monitor/statistics"), READ_BY_ACL)
-    | dict.fromkeys((*FILES, "/offerd/logs", "POST /offerd/log-sizes"), CHANGE)
+    | dict.fromkeys((*FILES, "/offerd/logs", "/offerd/archive", "POST /offerd/log-sizes"), CHANGE)
     | {"POST /api/v1/resource_provider": ANY_PRINCIPAL, "POST /api/v1/executor": (403, 403, 403, 403)},
 }
 COMMON_CALLS = {
@@ -96,7 +98,7 @@ CALLS = {
 # By who may send them.
 MESSAGES = {
     "agent to master": "RegisterSlave ReregisterSlave UnregisterSlave PongSlave UpdateSlave UpdateOperationStatus "
-    "StatusUpdate ExecutorToFramework ExitedExecutor",
+    "StatusUpdate ExecutorToFramework ExitedExecutor ReadUpload",
     "driver to master": "Call RegisterFramework ReregisterFramework DeactivateFramework UnregisterFramework "
     "LaunchTasks KillTask StatusUpdateAcknowledgement ReconcileTasks ReviveOffers ResourceRequest FrameworkToExecutor",
     "stranger to master": "Authenticate",

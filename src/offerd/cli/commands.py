@@ -15,6 +15,7 @@ GROUPS = {
         "resubmit": ("work.jobs.batch:resubmit", "Run a job again, or only its tasks that failed."),
         "ps": ("work.ps", "List tasks, or show one with its history."),
         "logs": ("work.logs", "Show the stdout and stderr of a job, a service or a task."),
+        "cp": ("work.cp", "Copy files and folders out of a task, or out of all tasks of a job."),
         "exec": ("work.exec", "Run a command inside a running task."),
         "kill": ("work.kill", "Kill tasks."),
         "why": ("work.why", "Say why a job, a service, a framework or a role waits."),

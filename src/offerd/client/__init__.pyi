@@ -39,6 +39,7 @@ from offerd.client.scheduler.offers import Offer as Offer
 from offerd.client.scheduler.offers import Portion as Portion
 from offerd.client.scheduler.scheduler import Scheduler as Scheduler
 from offerd.client.scheduler.subscription import FrameworkError as FrameworkError
+from offerd.client.uploads.upload import Upload as Upload
 from offerd.client.workloads.client import JobsClient as JobsClient
 from offerd.client.workloads.client import UpdateFailedError as UpdateFailedError
 from offerd.client.workloads.files.job_file import JobFile as JobFile

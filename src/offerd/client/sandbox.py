@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple, Self, TypeAlias
 
@@ -12,7 +13,8 @@ from offerd.client.connection.agents import AgentHttp
 from offerd.client.connection.http import Http
 from offerd.client.connection.login import Login
 from offerd.client.jobs.task import Task
-from offerd.model.errors import InvalidError, OfferdError, UnavailableError
+from offerd.model.errors import InvalidError, NotFoundError, OfferdError, UnavailableError
+from offerd.model.uploads import FOLDER
 from offerd.wire.proto.agent_pb2 import Call, Response
 
 CHUNK_BYTES = 1 << 20
@@ -62,7 +64,15 @@ class Sandboxes:
             raise InvalidError(f"The agent at {url.authority} gave no sizes of logs: {error}") from None
 
     async def read(self, task: Task, name: str = "stdout") -> bytes:
-        """The whole file as it is now."""
+        """The whole file as it is now. One that is not in the sandbox is looked for in the task's upload."""
+        try:
+            return await self._read(task, name)
+        except NotFoundError:
+            with suppress(NotFoundError):
+                return await self._read(task, f"{FOLDER}/{name}")
+            raise
+
+    async def _read(self, task: Task, name: str) -> bytes:
         data, size = await self.read_chunk(task, name, 0)
         content = bytearray(data)
         while data and len(content) < size:

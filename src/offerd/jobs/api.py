@@ -12,6 +12,7 @@ import msgspec
 from offerd.client.jobs.definitions import BatchJob, Manifest
 from offerd.jobs.access import Caller
 from offerd.jobs.core import JobsCore
+from offerd.jobs.uploads import uploads_of_jobs
 from offerd.jobs.views import Views
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.listings.jobs import (
@@ -135,6 +136,7 @@ READS = {
     "/schedules": Route(Input, lambda core, who, _: Views(core, who).schedules()),
     "/schedule": Route(_Named, lambda core, who, it: Views(core, who).one_schedule(core.definition(who, it.name))),
     "/requests": Route(Input, lambda core, who, _: {"items": list(Views(core, who).requests())}),
+    "/uploads": Route(Input, lambda core, who, _: uploads_of_jobs(core, who)),
     "/prometheus": Route(Input, lambda core, who, _: Views(core, who).for_prometheus()),
     "/traefik": Route(Input, lambda core, who, _: Views(core, who).for_traefik()),
 }

@@ -23,6 +23,8 @@ class LaunchNotes(msgspec.Struct, omit_defaults=True):
     namespaces: list[str] = []  # Those of "pid" and "ipc" that are not the host's.
     memory_and_swap: int = 0  # In bytes. This and the next are Docker's parameters, and 0 where not given.
     max_pids: int = 0
+    has_upload: bool = False
+    environment: str = ""  # The directory of its Python environment, which is not pruned while the container runs.
 
     @property
     def uses_runc(self) -> bool:

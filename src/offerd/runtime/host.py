@@ -24,6 +24,7 @@ from offerd.runtime.isolation.limits import check_enforceable, limits_of
 from offerd.runtime.isolation.usage_watch import UsageWatch
 from offerd.runtime.launch import secrets
 from offerd.runtime.launch.planner import LaunchPlanner
+from offerd.runtime.launch.uploads import has_wishes
 from offerd.runtime.network.manager import Networks
 from offerd.runtime.provisioner import request
 from offerd.runtime.provisioner.fetcher import fetch_cache
@@ -52,10 +53,11 @@ class LinuxHost:
             settings.work_dir / "supervisor", settings.hierarchy, settings.cgroups_parent
         )
         self.disk = DiskManager(settings, self.supervisor, self.sandboxes, self._containers, self._pids)
+        self.staging = self.disk.staging
         self.volumes = Volumes(settings.work_dir, self.disk.trash)
         epilogue = settings.work_dir / "supervisor" / EPILOGUE_NAME
         self._networks = Networks(settings.work_dir, epilogue, settings.network, self._launch_waiting)
-        self._waiting: dict[str, tuple[Run, ProcessSpec]] = {}  # The launches that wait for their networks, by key.
+        self._waiting: dict[str, tuple[Run, ProcessSpec]] = {}  # By key, launches that wait for a network or an upload.
         self._planner = LaunchPlanner(settings, gpus, self.disk.scratch, self._networks, self._pids)
         self._usage = UsageWatch(settings, self.supervisor, self._containers, self._pids)
         self._has_connected = False
@@ -101,6 +103,8 @@ class LinuxHost:
 
     def _on_report(self, report: ProcessReport) -> ProcessReport:
         self._pids[report.key] = report.pid
+        if report.pid or not report.running:
+            self.staging.release(report.key)
         if report.key in self._fetching and (report.pid or not report.running):
             self._count_fetch(report)
         if report.pid and report.key in self.disk.scratch.keys:
@@ -200,7 +204,8 @@ class LinuxHost:
 
     def launch(self, run: Run, spec: ProcessSpec) -> None:
         key = run.container_id
-        if (network := self._networks.of(run)) and network.is_pending:
+        is_staged = not has_wishes(spec) or self.staging.is_ready(key, spec, self._launch_staged)
+        if not is_staged or ((network := self._networks.of(run)) and network.is_pending):
             self._waiting[key] = run, spec
             return
         if spec.principal:
@@ -215,12 +220,14 @@ class LinuxHost:
 
     def signal(self, key: str, number: int) -> None:
         if self._waiting.pop(key, None):
+            self.staging.release(key)
             self._send_plan(LaunchPlan(key, "", [], {}, [], 0, is_killed=True))
         else:
             self.supervisor.request("signal", key=key, number=number)
 
     def forget(self, key: str) -> None:
         self.supervisor.request("forget", key=key)
+        self.staging.release(key)
         self.gpus.release(key)
         self.disk.scratch.drop(key)
 
@@ -247,6 +254,9 @@ class LinuxHost:
         else:
             self.volumes.release(container.run.container_id)
 
+    def _launch_staged(self, key: str) -> None:
+        self.launch(*self._waiting.pop(key))
+
     def _launch_waiting(self) -> None:
         """A network is ready, or has failed. The launches that need another one go on waiting."""
         waiting, self._waiting = self._waiting, {}
@@ -259,6 +269,7 @@ class LinuxHost:
         try:
             if not (container := self._containers.get(run.container_id)):
                 raise HostError("its container has ended")
+            self.staging.check(key)
             plan = make_plan(container)
             if isinstance(plan.notes, LaunchNotes):
                 container.notes = plan.notes

@@ -10,14 +10,15 @@ from offerd.cli.exits import UsageError
 from offerd.cli.options import Parser, checked
 from offerd.cli.terminal.formats import word
 from offerd.cli.terminal.streams import show, show_piece
-from offerd.cli.work.jobs.common import find_work, title, with_client
+from offerd.cli.work.jobs.common import title, with_client
+from offerd.cli.work.naming import check_index, find_named_work
 from offerd.client.connection.agents import AgentHttp
 from offerd.client.containers import read_logs
 from offerd.client.operator.lookup import locate_task
 from offerd.client.operator.operator import Operator
 from offerd.client.workloads.client import JobsClient
-from offerd.model.errors import ForbiddenError, NotFoundError, UnsupportedError
-from offerd.model.listings.jobs import FRAMEWORK_PREFIX, JobRecord, ServiceRecord
+from offerd.model.errors import NotFoundError
+from offerd.model.listings.jobs import JobRecord, ServiceRecord
 from offerd.model.parsers import integer
 
 STAGING_POLL_SECONDS = 0.5
@@ -41,18 +42,9 @@ def main(arguments: Sequence[str]) -> None:
 
 async def _show_logs(client: JobsClient, options: argparse.Namespace) -> None:
     name, index = (parts[1], int(parts[2])) if (parts := _INDEXED.fullmatch(options.name)) else (options.name, None)
-    if not options.framework and not await _names_a_plain_task(client, options.name):
-        try:
-            work = await find_work(client, name)
-        except (NotFoundError, UnsupportedError, ForbiddenError) as error:
-            if not (isinstance(error, UnsupportedError) or await client.tasks(match=options.name, limit=1)):
-                raise NotFoundError(
-                    f"The master knows no task, job or service {options.name!r}. "
-                    "'offerd ps --all', 'offerd jobs' and 'offerd services' list them."
-                ) from None
-        else:
-            await _show_attempts(client, options, work, index)
-            return
+    if work := await find_named_work(client, options.name, name, options.framework):
+        await _show_attempts(client, options, work, index)
+        return
     if options.attempt or options.failed or options.prefix:
         raise UsageError(
             f"--attempt, --failed and --prefix are for a job or a service, and {options.name!r} names a task."
@@ -60,17 +52,10 @@ async def _show_logs(client: JobsClient, options: argparse.Namespace) -> None:
     await _show_task(client, options)
 
 
-async def _names_a_plain_task(operator: Operator, text: str) -> bool:
-    """Whether this is the whole ID of a task, or the name of another framework's. A number is first a job's ID."""
-    tasks = () if text.isdigit() else await operator.tasks(match=text, limit=1)
-    return any(text == it.id or (text == it.name and not it.framework_id.startswith(FRAMEWORK_PREFIX)) for it in tasks)
-
-
 async def _show_attempts(
     client: JobsClient, options: argparse.Namespace, work: JobRecord | ServiceRecord, index: int | None
 ) -> None:
-    if isinstance(work, JobRecord) and work.settings and (index or 0) >= (count := work.settings.get("count", 1)):
-        raise NotFoundError(f"{title(work)} has no task {index}: its indexes go from 0 to {count - 1}.")
+    check_index(work, index)
     if isinstance(work, JobRecord) and work.ended and not work.started:
         raise NotFoundError(f"{title(work)} has no logs, since it never started. {work.reason}")
     output = client.logs(work, index=index, attempt=options.attempt, failed=options.failed, follow=options.follow)

@@ -20,6 +20,7 @@ def add_task_options(parser: Parser) -> None:
     """Add the options, and the command that follows them. Parse with `parse_with_command`."""
     parser.add_argument("--count", type=checked(integer(1)), metavar="N", help="tasks to run (default: 1)")
     parser.add_name("--role", help="the role whose share the job uses")
+    _add_code(parser)
     parser.add_argument(
         "--fetch", action="append", default=[], metavar="URI", help="a file or an archive to put in the sandbox first"
     )
@@ -83,6 +84,19 @@ def _secret(text: str) -> tuple[str, str]:
     return target, name
 
 
+def _add_code(parser: Parser) -> None:
+    add = parser.add_argument_group("your code").add_argument
+    add("--upload", type=checked(_path), metavar="DIR", help="work in a copy of this folder, without what git ignores")
+    add("--requirements", type=checked(_path), metavar="FILE", help="run in a Python environment with these packages")
+    add("--python", metavar="VERSION", help="for --requirements, such as 3.12 (default: the agent's python3)")
+
+
+def _path(text: str) -> str:
+    if not text:
+        raise ValueError("expected a path")
+    return text
+
+
 def _add_size(parser: Parser) -> None:
     add = parser.add_argument_group("what each task needs").add_argument
     add("--cpus", type=checked(number(0.001, 1e6)), metavar="N", help="may be a fraction (default: 1)")
@@ -118,7 +132,12 @@ def _add_container(parser: Parser) -> None:
         choices=("always", "missing"),
         help="ask the registry even if the agent has the image (default: only if it is missing)",
     )
-    add("-w", "--workdir", metavar="PATH", help="where the command starts (default: the image's, or the sandbox)")
+    add(
+        "-w",
+        "--workdir",
+        metavar="PATH",
+        help="where to start (default: the upload, the image's or the sandbox)",
+    )
     add(
         *("-v", "--volume"),
         dest="volumes",

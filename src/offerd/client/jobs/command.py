@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from math import ceil
+from pathlib import PurePosixPath
 
 from offerd.client.jobs.container import (
     BRIDGE_NETWORK,
@@ -21,6 +22,8 @@ from offerd.client.jobs.container import (
     secret_volume,
 )
 from offerd.client.jobs.request import Request, Time, megabytes_of, seconds_of
+from offerd.client.uploads.upload import Upload
+from offerd.model import uploads
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import NANOSECONDS
 from offerd.wire.proto import mesos_pb2 as pb
@@ -110,11 +113,15 @@ class Command:
     _: KW_ONLY
     # For each variable, what it is set to at the launch: "host", "index", "task_id", "ports", "port0", "port1"...
     env_from: Mapping[str, str] = field(default_factory=dict)
+    # A folder, of which each task gets a copy to work in. This and the next are packed at once, and become an `Upload`.
+    upload: str | os.PathLike[str] | Upload | None = None
+    requirements: str | os.PathLike[str] | Upload | None = None  # A file, from which uv builds the task's Python.
+    python: str = ""  # For `requirements`: a version such as "3.12", or a path. By default the task's `python3`.
     image: str = ""  # A Docker or OCI image to run in. With an empty `argv`, its own command runs.
     pull: bool = False  # Ask the registry for the image even if the agent has one of that name.
     # Run the image as Docker does, with these options, such as "user=1000": `argv` then goes to its ENTRYPOINT.
     docker: Sequence[str] | None = None
-    workdir: str = ""  # By default the sandbox, or the image's own.
+    workdir: str = ""  # By default the upload, or the sandbox, or the image's own.
     volumes: Sequence[str] = ()  # Such as "/srv/data:/data:ro", or "cache:/cache" for a named volume.
     network: str = ""  # "host", "bridge", "none" or a CNI network. By default "host", or with `publish` "bridge".
     publish: Sequence[str | int] = ()  # Such as 80, "53/udp" or "31080:80". Each takes one of the task's ports.
@@ -168,6 +175,19 @@ class Command:
         if unknown := [it for it in self.env_from.values() if not _FACT.fullmatch(it)]:
             raise InvalidError(f"`env_from` takes host, index, task_id, ports, port0, port1..., not {unknown[0]!r}.")
         self._container  # noqa: B018  Making it checks the settings that go into it.
+        object.__setattr__(self, "upload", Upload.of_folder(self.upload) if self.upload else None)
+        if self.requirements:
+            object.__setattr__(self, "requirements", Upload.of_requirements(self.requirements))
+
+    @cached_property
+    def uploads(self) -> dict[str, Upload]:
+        """What the master must have for the task to start, by the variable that names it to the agent."""
+        named = {uploads.UPLOAD_VARIABLE: self.upload, uploads.REQUIREMENTS_VARIABLE: self.requirements}
+        return {name: it for name, it in named.items() if isinstance(it, Upload)}
+
+    def _in_upload(self, path: str) -> str:
+        """The agent takes a relative path as from the sandbox, and the user as from the task's working directory."""
+        return str(PurePosixPath(uploads.FOLDER, path)) if self.upload else path
 
     @cached_property
     def published(self) -> list[PublishedPort]:
@@ -187,6 +207,10 @@ class Command:
         """The task's container without its port mappings, or None if it needs no container."""
         container = pb.ContainerInfo(volumes=map(parse_volume, self.volumes))
         container.volumes.extend(secret_volume(*it) for it in self.secret_files.items())
+        for volume in container.volumes:
+            volume.container_path = self._in_upload(volume.container_path)
+            if volume.host_path:
+                volume.host_path = self._in_upload(volume.host_path)
         if self.image:
             container.mesos.image.type, container.mesos.image.docker.name = pb.Image.DOCKER, self.image
         if self.pull:
@@ -294,8 +318,12 @@ class Command:
                 mappings = owner.container.docker.port_mappings
                 mappings.add(host_port=it.host_port, container_port=it.container_port, protocol=it.protocol)
         variables = {**variables, "OFFERD_SET_USER": "1"}  # Asks the agent for HOME and USER.
-        if self.workdir:
-            variables["OFFERD_WORKDIR"] = self.workdir
+        if workdir := self._in_upload(self.workdir):
+            variables["OFFERD_WORKDIR"] = workdir
+        if self.uploads:
+            variables |= {name: it.digest for name, it in self.uploads.items()}
+            if self.python and self.requirements:
+                variables[uploads.PYTHON_VARIABLE] = self.python
         for uri in [os.fspath(it) for it in self.uris]:
             name = uri.partition("?")[0].rpartition("/")[2]
             command.uris.add(value=uri, executable=command.value == f"./{name}")

@@ -5,11 +5,13 @@ from datetime import datetime
 
 import msgspec
 
+from offerd.client.jobs.command import Command
 from offerd.client.jobs.request import megabytes_of, seconds_of
 from offerd.client.jobs.template import Template
 from offerd.client.jobs.timetable import Timetable, zone_named
 from offerd.model.errors import InvalidError
 from offerd.model.roles import DEFAULT_ROLE
+from offerd.model.uploads import is_digest
 
 MAX_RETRIES = 1000
 MAX_DEPENDENCIES = 1000
@@ -31,7 +33,16 @@ def check_name(name: str) -> str:
     return name
 
 
-class BatchJob(Template, frozen=True, kw_only=True):
+class StoredTemplate(Template, frozen=True, kw_only=True):
+    """Settings whose tasks the jobs framework launches. That must never take a user's path for one on its machine."""
+
+    def to_command(self) -> Command:
+        if paths := [it for it in (self.upload, self.requirements) if it and not is_digest(it)]:
+            raise InvalidError(f"{paths[0][:200]!r} has not been uploaded. Send it first, and give its digest.")
+        return super().to_command()
+
+
+class BatchJob(StoredTemplate, frozen=True, kw_only=True):
     """`count` tasks that run to their end."""
 
     retries: int = 0  # How often a task that fails is tried again. A gang is tried again whole.
@@ -84,7 +95,7 @@ class JobDefinition(BatchJob, frozen=True, kw_only=True):
         return Timetable(self.schedule or "", self.timezone, applied)
 
 
-class ServiceDefinition(Template, frozen=True, kw_only=True):
+class ServiceDefinition(StoredTemplate, frozen=True, kw_only=True):
     """`count` instances that are kept running, spread over hosts unless `spread` or `same` says otherwise."""
 
     every_agent: bool = False  # One instance on each agent that meets the constraints, in place of `count`.

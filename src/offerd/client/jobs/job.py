@@ -12,6 +12,7 @@ from offerd.client.jobs.image_pins import ImagePins
 from offerd.client.jobs.placement import Place, ports_of
 from offerd.client.jobs.request import Request
 from offerd.client.jobs.task import Slot, Task, sandbox_path
+from offerd.client.uploads.upload import Upload
 from offerd.model.errors import InvalidError
 from offerd.model.resources.encoding import to_messages
 from offerd.wire.proto import mesos_pb2 as pb
@@ -84,6 +85,7 @@ class TrackedJob(Job):
             raise InvalidError(f"{name!r} cannot name a job. Use up to 100 letters, digits, '-' and '_'.")
         super().__init__(name or secrets.token_hex(ID_BYTES), most_unread)
         self._name, self._pins = name, ImagePins()
+        self.uploads: set[Upload] = set()  # Those of all its commands so far.
 
     def describe(
         self, command: Command, index: int, where: Place, framework: pb.FrameworkInfo, variables: Mapping[str, str]
@@ -93,6 +95,7 @@ class TrackedJob(Job):
         if command.image:
             self._pins.apply(info, has_siblings=variables.get("OFFERD_TASK_COUNT") != "1")
         check_task(info)
+        self.uploads.update(command.uploads.values())
         return info
 
     def start(self, info: pb.TaskInfo, slot: Slot, framework_id: str, executor_id: str | None = None) -> Task:

@@ -26,6 +26,9 @@ class Template(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     env_from: dict[str, str] = {}
     secrets: dict[str, str] = {}
     secret_files: dict[str, str] = {}
+    upload: str = ""  # This and the next are paths on the user's machine, or the digests of what has been sent.
+    requirements: str = ""
+    python: str = ""
     fetch: list[str] = []
     labels: dict[str, str] = {}
     health: dict[str, Any] | None = None  # The arguments of a `HealthCheck`.
@@ -65,8 +68,10 @@ class Template(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
         self.to_request()
         if self.role is not None:
             validate_role(self.role)
-        if any("\0" in it for it in (*self.command, *self.env.values())):
+        if any("\0" in it for it in (*self.command, *self.env.values(), self.python)):
             raise InvalidError("No argument or variable can hold a NUL character.")
+        if self.python and not self.requirements:
+            raise InvalidError("`python` says what to build `requirements` with. Name that file, or leave it out.")
         for name in (*self.env, *self.env_from, *self.secrets):
             if not name or "=" in name or "\0" in name:
                 raise InvalidError(f"{name!r} cannot name a variable.")
@@ -86,11 +91,12 @@ class Template(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
         return settings
 
     def to_command(self) -> Command:
-        return Command(**self._arguments_of(Command, "time_limit"), health_check=self._health_check())
+        """This packs `upload` and `requirements`, if they are paths."""
+        return self._command()
 
     def to_request(self) -> Request:
         constraints = [Constraint.parse(text) for text in self.constraints]
-        return self.to_command().completed(
+        return self._command("upload", "requirements").completed(
             Request(**self._arguments_of(Request, "constraints"), constraints=constraints)
         )
 
@@ -100,6 +106,9 @@ class Template(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
         attributes = [self.one_per, self.same, self.spread, *(Constraint.parse(it).name for it in self.constraints)]
         names_a_domain = any(name and name.startswith("domain.") for name in attributes)
         return ["GPU_RESOURCES"] * bool(self.gpus) + ["REGION_AWARE"] * names_a_domain
+
+    def _command(self, *left_out: str) -> Command:
+        return Command(**self._arguments_of(Command, "time_limit", *left_out), health_check=self._health_check())
 
     def _arguments_of(self, kind: type[Command | Request], *left_out: str) -> dict[str, Any]:
         ours = {it.name: _IN_COMMAND.get(it.name, it.name) for it in fields(kind) if it.name not in left_out}

@@ -6,12 +6,14 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from offerd.client.connection.call_limits import check_call
 from offerd.client.connection.config import default_master, own_account
-from offerd.client.jobs.job import Job
+from offerd.client.jobs.command import Command
+from offerd.client.jobs.job import Job, TrackedJob
 from offerd.client.jobs.request import Request
 from offerd.client.jobs.requested_job import CommandSource, RequestedJob
 from offerd.client.jobs.task import Task
@@ -25,6 +27,7 @@ from offerd.client.scheduler.operations import OperationTracker
 from offerd.client.scheduler.recovery import find_tasks, forget_id, read_id, write_id
 from offerd.client.scheduler.subscription import FrameworkError, Subscription
 from offerd.client.scheduler.tracker import TaskTracker
+from offerd.client.scheduler.uploads import UploadKeeper
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.roles import DEFAULT_ROLE, validate_role
 from offerd.wire.proto import mesos_pb2 as pb
@@ -134,7 +137,8 @@ class Scheduler:
             self._subscription = Subscription(
                 http, self.operator.leader, self._info, self._receive, self._lost, self.on_offerd, self._refused
             )
-            self._tracker = TaskTracker(self._subscription, self._events.put)
+            self._uploads = UploadKeeper(self.operator, self._upload_failed)
+            self._tracker = TaskTracker(self._subscription, self._events.put, self._uploads.keep)
             self._operations = OperationTracker(self._subscription, self._events.put)
             self._matcher = MatcherWithLoops(self._subscription, self._tracker, self._operations, self.on_offerd)
             await self._recover_predecessor()
@@ -173,7 +177,11 @@ class Scheduler:
         role = self._own_role(request.role or self.role)
         job = RequestedJob(request, role, command, name, retries, keep_alive, self._matcher.recount)
         self._tracker.take_over(job)
-        self._matcher.recount(job)
+        if isinstance(command, Command) and command.uploads:  # No resources are held while these are sent.
+            job.uploads.update(command.uploads.values())
+            self._uploads.keep(job, partial(self._matcher.recount, job))
+        else:
+            self._matcher.recount(job)
         return job
 
     async def offers(self, role: str | None = None, *, refuse_seconds: float = 5) -> AsyncIterator[Offer]:
@@ -264,7 +272,8 @@ class Scheduler:
 
     async def _run(self) -> None:
         try:
-            await race(self._stay_subscribed(), self._keep_reconciling(), self._keep_asking_for_earlier_tasks())
+            chores = self._keep_reconciling(), self._keep_asking_for_earlier_tasks(), self._uploads.run()
+            await race(self._stay_subscribed(), *chores)
         except Exception as error:  # Even after a bug, readers must not wait for ever.
             self._fail(error)
 
@@ -329,6 +338,13 @@ class Scheduler:
     def _refused(self, error: OfferdError, _: Call) -> bool:
         return self._matcher.refused(error)
 
+    def _upload_failed(self, job: TrackedJob, error: OfferdError) -> None:
+        """Tasks that run have their copies. Those that were launched ahead of their upload fail on their agents."""
+        if isinstance(job, RequestedJob) and self._tracker.jobs.get(job.id) is job:
+            self._tracker.refuse(job, error)
+        else:
+            log.warning("The upload of job %s failed. %s", job.id, error)
+
     def _receive(self, event: Event) -> None:
         match event.type:
             case Event.UPDATE:
@@ -341,6 +357,7 @@ class Scheduler:
                 self._subscribed.set()
                 self._tracker.resume()
                 self._operations.resume()
+                self._uploads.renew_soon()
                 self._matcher.reset()
             case Event.MESSAGE:
                 message = event.message

@@ -21,11 +21,13 @@ class RecoveredJob(TrackedJob):
 
 
 class TaskTracker:
-    def __init__(self, subscription: Subscription, on_update: Callable[[Task], None]) -> None:
+    def __init__(
+        self, subscription: Subscription, on_update: Callable[[Task], None], keep_uploads: Callable[[TrackedJob], None]
+    ) -> None:
         self.jobs: dict[str, TrackedJob] = {}  # The jobs that are not done, by ID.
         self.unknown_tasks: set[str] = set()  # Live tasks of this framework that no job has.
         self._subscription = subscription
-        self._on_update = on_update
+        self._on_update, self._keep_uploads = on_update, keep_uploads
         self._owners: dict[str, TrackedJob] = {}  # By task ID.
         self._unconfirmed: set[str] = set()  # Tasks that were live when the connection broke, and not heard of since.
         self._abandoned: set[str] = set()  # Tasks that may run, and that no job wants any more.
@@ -42,6 +44,8 @@ class TaskTracker:
     def add(self, job: TrackedJob, task_ids: Iterable[str] = ()) -> None:
         self.jobs[job.id] = job
         self._owners |= dict.fromkeys(task_ids, job)
+        if job.uploads:
+            self._keep_uploads(job)
 
     def take_over(self, job: RequestedJob) -> None:
         """Add a job, with the tasks that an earlier scheduler ran under its name."""

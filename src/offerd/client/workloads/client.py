@@ -4,15 +4,18 @@ import asyncio
 import math
 import os
 import secrets
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing, suppress
+from itertools import product
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
 from offerd.client.operator.records import Page
+from offerd.client.uploads.upload import Upload
 from offerd.client.workloads.connection import JobsConnection
-from offerd.model.errors import ConflictError, NotFoundError, OfferdError
+from offerd.model.errors import ConflictError, InvalidError, NotFoundError, OfferdError
 from offerd.model.listings.jobs import (
     CODES_ABOUT_OFFERS,
     MAX_PAGE,
@@ -27,6 +30,7 @@ from offerd.model.listings.jobs import (
     ServiceState,
     Wait,
 )
+from offerd.model.uploads import is_digest
 
 if TYPE_CHECKING:
     from offerd.client.jobs.definitions import BatchJob, Manifest
@@ -35,11 +39,14 @@ if TYPE_CHECKING:
     from offerd.client.workloads.logs import Output
 
 R = TypeVar("R", JobRecord, ServiceRecord)
+S = TypeVar("S", bound="Template")
 
 WAIT_PATIENCE_SECONDS = 600.0  # A wait outlasts a longer outage than other calls do.
 POLL_SECONDS = 0.2
 ATTEMPTS_PER_CALL = 1000
 MAX_EXPLAINED = 20  # The master is asked about so many different requests for one listing.
+
+_UPLOADED = {"upload": Upload.of_folder, "requirements": Upload.of_requirements}  # How each setting is packed.
 
 
 class UpdateFailedError(OfferdError):
@@ -60,13 +67,16 @@ class JobsClient(JobsConnection):
 
     async def submit(self, job: "BatchJob", *, name: str | None = None, token: str | None = None) -> JobRecord:
         """Return once the job is stored. A second submission with the same `token` returns the first one's job."""
+        job = (await self._with_digests({"": job}, Path()))[""]
         return await self._change(
             "/submit", JobRecord, settings=job.to_settings(), name=name, token=token or secrets.token_urlsafe(12)
         )
 
     async def resubmit(self, job: str, *, only_failed: bool = False, token: str | None = None) -> JobRecord:
         """Submit an ended job again as a new one: whole, or only the tasks that did not succeed."""
-        job_id = (await self._get("/job", JobRecord, name=job)).id  # On a repeat, a name would mean the new job.
+        old = await self._get("/job", JobRecord, name=job)
+        await self._send_uploads([Upload(it) for name in _UPLOADED if (it := (old.settings or {}).get(name))])
+        job_id = old.id  # On a repeat, a name would mean the new job.
         token = token or secrets.token_urlsafe(12)
         return await self._change("/resubmit", JobRecord, name=job_id, only_failed=only_failed, token=token)
 
@@ -162,11 +172,20 @@ class JobsClient(JobsConnection):
         if isinstance(what, str | os.PathLike):
             what = JobFile.read(what)
         if not isinstance(what, JobFile):
-            return await self._change("/apply", list[Change], manifest=what, dry_run=dry_run)
+            return await self._apply(what, Path(), dry_run)
         if what.comes_after_others:
             what.check_after([it.name for it in await self.schedules()])
         with what.locating_refusal():
-            return await self.apply(what.manifest, dry_run=dry_run)
+            return await self._apply(what.manifest, what.folder, dry_run)
+
+    async def _apply(self, manifest: "Manifest", folder: Path, dry_run: bool) -> list[Change]:
+        named: dict[str, Any] = {f"service.{name}": it for name, it in manifest.service.items()}
+        named |= {f"job.{name}": it for name, it in manifest.job.items()}
+        tables: dict[str, dict[str, Template]] = {"service": {}, "job": {}}
+        for key, settings in (await self._with_digests(named, folder, dry_run)).items():
+            kind, _, name = key.partition(".")
+            tables[kind][name] = settings
+        return await self._change("/apply", list[Change], manifest=tables, dry_run=dry_run)
 
     async def remove(self, name: str) -> None:
         """Remove a service, whose instances are then stopped, or a job's definition, whose runs go on."""
@@ -247,6 +266,21 @@ class JobsClient(JobsConnection):
     async def resume(self, name: str) -> ScheduleRecord:
         """End a pause. What was due meanwhile is not run."""
         return await self._change("/resume", ScheduleRecord, name=name)
+
+    async def _with_digests(self, named: Mapping[str, S], folder: Path, dry_run: bool = False) -> dict[str, S]:
+        """Send what the settings name by paths from `folder`, and put digests in their place. Errors have the key."""
+        result, packed = dict(named), dict[tuple[str, str], Upload]()
+        for (key, settings), (name, pack) in product(named.items(), _UPLOADED.items()):
+            if (given := getattr(settings, name)) and (name, given) not in packed:
+                try:
+                    source = given if is_digest(given) else folder / os.path.expanduser(given)  # noqa: PTH111
+                    packed[name, given] = await asyncio.to_thread(pack, source)
+                except InvalidError as error:
+                    raise InvalidError(f"{key}.{name}: {error}" if key else str(error)) from None
+            if given:
+                result[key] = replace(result[key], **{name: packed[name, given].digest})
+        await self._send_uploads([] if dry_run else packed.values())
+        return result
 
     async def _exists(self, path: str, name: str) -> bool:
         with suppress(NotFoundError):

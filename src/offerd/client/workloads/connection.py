@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
 
 import msgspec
@@ -14,6 +14,7 @@ from offerd.client.connection.config import own_account
 from offerd.client.connection.http import JSON, UnreachableError
 from offerd.client.connection.master import decode_answer
 from offerd.client.operator.operator import Operator
+from offerd.client.uploads.upload import Upload
 from offerd.model.errors import OfferdError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,12 @@ class JobsConnection(Operator):
             return await self._send(path, kind, {}, body)
 
         return await self._persist(call, self._patience)
+
+    async def _send_uploads(self, uploads: Collection[Upload]) -> None:
+        if uploads:
+            from offerd.client.uploads.sending import send_uploads
+
+            await self._persist(lambda: send_uploads(self, uploads, is_for_jobs=True), self._patience)
 
     async def _persist(self, call: Callable[[], Awaitable[T]], patience: float) -> T:
         since, pause = None, FIRST_PAUSE_SECONDS

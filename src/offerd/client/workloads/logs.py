@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import aclosing, suppress
 from typing import NamedTuple
 
@@ -32,16 +32,42 @@ class Output(NamedTuple):
     data: bytes
 
 
+def latest_attempts(attempts: Iterable[AttemptRecord]) -> list[AttemptRecord]:
+    """For each index, the attempts that run, or else the last to have run."""
+    ordered = sorted(attempts, key=lambda it: (it.index, it.launched))
+    live, last = {it.index for it in ordered if not it.ended}, {it.index: it for it in ordered}
+    return [it for it in ordered if not it.ended or (it.index not in live and it is last[it.index])]
+
+
+class AgentUrls:
+    """After a restart, an agent may have another port than at the launch."""
+
+    def __init__(self, operator: Operator) -> None:
+        self._operator = operator
+        self._urls: dict[str, str | None] = {}  # By agent ID.
+
+    async def of(self, attempt: AttemptRecord) -> str:
+        if attempt.agent_id not in self._urls:
+            url = None
+            with suppress(OfferdError):
+                url = (await self._operator.agent(attempt.agent_id)).url
+            self._urls[attempt.agent_id] = url
+        return self._urls[attempt.agent_id] or attempt.agent_url
+
+    def forget(self, attempt: AttemptRecord) -> None:
+        self._urls.pop(attempt.agent_id, None)
+
+
 class LogReader:
     """Reads once. Logs that are missing are passed over, and raise `NotFoundError` after the others."""
 
     def __init__(
         self, operator: Operator, attempts: Callable[[], AsyncGenerator[AttemptRecord]], number: int | None
     ) -> None:
-        self._operator, self._attempts, self._number = operator, attempts, number
+        self._attempts, self._number = attempts, number
         self._http = AgentHttp(operator.login)
         self._pieces: asyncio.Queue[Output | None] = asyncio.Queue(16)
-        self._urls: dict[str, str | None] = {}  # By agent ID.
+        self._urls = AgentUrls(operator)
         self._streams = asyncio.Semaphore(MAX_FOLLOWED)
         self._first_missing, self._missing = "", 0
 
@@ -108,10 +134,7 @@ class LogReader:
         return attempt.state is not AttemptState.STARTING and self._number in (None, attempt.number)
 
     def _latest(self, attempts: list[AttemptRecord]) -> list[AttemptRecord]:
-        """For each index, the attempts that run, or else the last to have run."""
-        wanted = sorted(filter(self._is_wanted, attempts), key=lambda it: (it.index, it.launched))
-        live, last = {it.index for it in wanted if not it.ended}, {it.index: it for it in wanted}
-        return [it for it in wanted if not it.ended or (it.index not in live and it is last[it.index])]
+        return latest_attempts(filter(self._is_wanted, attempts))
 
     async def _copy(self, attempt: AttemptRecord, follow: bool) -> None:
         if attempt.state is AttemptState.FAILED and attempt.started is None and attempt.exit_code is None:
@@ -137,7 +160,7 @@ class LogReader:
         sandbox = sandbox_path(attempt.framework_id, attempt.task_id, None)
         while True:
             try:
-                async with aclosing(stream_logs(self._http, await self._url_of(attempt), sandbox, follow)) as stream:
+                async with aclosing(stream_logs(self._http, await self._urls.of(attempt), sandbox, follow)) as stream:
                     async for data in stream:
                         deadline = None
                         await copy.add(data)
@@ -146,18 +169,9 @@ class LogReader:
                 deadline = deadline or time.monotonic() + AGENT_RETRY_SECONDS
                 if not follow or time.monotonic() > deadline:
                     raise
-            self._urls.pop(attempt.agent_id, None)
+            self._urls.forget(attempt)
             copy.rewind()
             await asyncio.sleep(POLL_SECONDS)
-
-    async def _url_of(self, attempt: AttemptRecord) -> str:
-        """After a restart, an agent may have another port than at the launch."""
-        if attempt.agent_id not in self._urls:
-            url = None
-            with suppress(OfferdError):
-                url = (await self._operator.agent(attempt.agent_id)).url
-            self._urls[attempt.agent_id] = url
-        return self._urls[attempt.agent_id] or attempt.agent_url
 
 
 class _Copy:

@@ -28,6 +28,7 @@ CONTAINER_ACTIONS = {
 ROUTES = COMMON_ROUTES | {
     "/api/v1/executor": Rule(Realm.EXECUTOR),
     "/api/v1/resource_provider": CHANGE,
+    "/offerd/archive": Rule(Realm.SANDBOX),
     "/offerd/logs": Rule(Realm.SANDBOX),
     "/offerd/log-sizes": Rule(Realm.SANDBOX),
     **endpoint(Realm.READ, "/containers"),

@@ -34,9 +34,10 @@ from offerd.net.libprocess.transport import by_full_name
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.host import LinuxHost
 from offerd.runtime.probes import NetworkProber
+from offerd.runtime.uploads.reader import UploadReader
 from offerd.store.zookeeper.address import ZkAddress
 from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto.internal_pb2 import TokenKeyMessage
+from offerd.wire.proto.internal_pb2 import TokenKeyMessage, UploadPieceMessage
 
 log = structlog.get_logger()
 
@@ -70,7 +71,7 @@ async def _serve(
     agent: Agent = Agent(config, shell.clock, shell.store, shell.transport, host, prober, entropy, hooks)
     cleanup = flags.recover == "cleanup"
     recovery.restore(agent, check=not cleanup)
-    _add_message_handlers(shell, agent, access, logins)
+    _add_message_handlers(shell, agent, access, logins, host.staging.reader)
     add_routes(flags, shell, agent, host, access, waits)
 
     processes = await host.connect()
@@ -83,6 +84,7 @@ async def _serve(
     shell.loop.add_signal_handler(signal.SIGUSR1, shutdown.leave, agent)
     shell.run_in_background(_follow_supervisor(host, agent))
     shell.run_in_background(host.run_housekeeping())
+    shell.run_in_background(host.staging.reader.keep_asking(agent.send))
     if isinstance(flags.master, ZkAddress):
         shell.run_in_background(follow_masters(shell, agent, flags.master, flags.zk_session_timeout))
     try:
@@ -119,9 +121,12 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
     )
 
 
-def _add_message_handlers(shell: Shell, agent: Agent, access: AgentAccess, logins: TokenReader) -> None:
+def _add_message_handlers(
+    shell: Shell, agent: Agent, access: AgentAccess, logins: TokenReader, uploads: UploadReader
+) -> None:
     senders = Senders(access, agent, shell.transport if shell.tls and shell.tls.proves_peers else None)
     orders = messages.handlers(agent) | by_full_name({TokenKeyMessage: partial(on_token_key, shell, logins)})
+    orders |= by_full_name({UploadPieceMessage: uploads.on_piece})
     shell.transport.handle(orders | executor_v0.handlers(agent))
     shell.transport.authorize(senders.authorizers(orders), unhandled=senders.from_masters_machine)
     shell.transport.handle_exits(partial(messages.on_exit, agent))

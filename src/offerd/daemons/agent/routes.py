@@ -10,6 +10,7 @@ from offerd.daemons.agent.access import AgentAccess
 from offerd.daemons.agent.authorizer import AgentAuthorizer, admit_executor
 from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.agent.operator_api import monitoring
+from offerd.daemons.agent.operator_api.archives import serve_archive
 from offerd.daemons.agent.operator_api.containers import ContainerApi, ContainerWaits
 from offerd.daemons.agent.operator_api.dispatch import AgentOperatorApi
 from offerd.daemons.agent.operator_api.files import FilesApi
@@ -50,6 +51,7 @@ def add_routes(
     add("/metrics/snapshot", lambda request: legacy_json(request, metrics_json(measure())))
     add("/metrics", lambda request: scrape(measure(), shell.tls))
     add("/containers", lambda request: monitoring.containers(authorizer.view(request.caller), request))
+    add("/offerd/archive", partial(serve_archive, sandbox_files))
     add("/offerd/logs", files.logs)
     add("/offerd/log-sizes", partial(files.log_sizes, authorizer.admit_to_sandboxes), POST)
     for suffix in ("", ".json"):  # Mesos had both names until 1.7.

@@ -46,6 +46,8 @@ ROUTES = COMMON_ROUTES | {
     "/offerd/agent-metrics": COMMON_ROUTES["/metrics"],
     "GET /offerd/jobs": READ,  # The jobs framework applies the caller's rights to each job.
     "/offerd/jobs": Rule(Realm.CHANGE, has_secrets=True),
+    **{f"/offerd/uploads/{name}": Rule(Realm.SCHEDULER) for name in ("keep", "piece")},
+    "/offerd/uploads/copy": PUBLIC,  # The request holds a name that only masters know.
     "/offerd/invite": Rule(Realm.CHANGE, "manage_users"),
     "/offerd/join": PUBLIC,  # The request holds a token from /offerd/invite.
     "/offerd/users": Rule(Realm.CALLS, "manage_users"),  # Opening the state to monitors does not open this list.

@@ -18,6 +18,8 @@ from offerd.daemons.common_routes import add_common_routes, legacy_json, metrics
 from offerd.daemons.garbage import collect_everything
 from offerd.daemons.master.jobs.stores import lock_jobs
 from offerd.daemons.master.registry_locations import WorkDir
+from offerd.daemons.master.uploads.copies import Copier, serve_copies
+from offerd.daemons.master.uploads.files import UPLOADS
 from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
 from offerd.master.registry.tables import USERS, decode_logins
@@ -26,6 +28,7 @@ from offerd.master.views.metrics import election_metrics
 from offerd.model.access.evaluator import Evaluator
 from offerd.model.errors import ConflictError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.metrics import Samples
+from offerd.model.services import address_of
 from offerd.net.http import ACCEPTED, Request, Response
 from offerd.net.libprocess.link import CONNECT_SECONDS
 from offerd.store.group_commit import GroupedStore
@@ -57,9 +60,9 @@ class Candidate:
         shell: Shell,
         evaluator: Evaluator,
         info: pb.MasterInfo,
-        start_core: Callable[[pb.MasterInfo, str, Sequence[str]], Master],
+        start_core: Callable[[pb.MasterInfo, str, Sequence[str], Copier], Master],
     ) -> None:
-        """`start_core` is also given the leader's node in the election, and the standbys' addresses as they change."""
+        """`start_core` is also given the leader's node, the standbys' addresses as they change, and a `Copier`."""
         self._shell, self._evaluator, self._info, self._start_core = shell, evaluator, info, start_core
         self._users: dict[bytes, bytes] | None = None  # The table that the evaluator has, while standing by.
         self._standby = Standby(shell)
@@ -108,20 +111,25 @@ class Candidate:
             await asyncio.to_thread(self._copy.replace, journal.position, journal.tables)
         self._users = None
         self._follow_users(journal)
-        copying, is_over = asyncio.create_task(self._keep_copying(journal)), threading.Event()
+        uploads = self._copier(session)
+        following = self._shell.run_in_background(uploads.keep_following())
+        copying, is_over = asyncio.create_task(self._keep_copying(journal, uploads)), threading.Event()
         threading.Thread(target=self._keep_copying_jobs, args=(session, is_over), daemon=True).start()
         try:
             return await win(session, self._info, self._follow)
         finally:
+            following.cancel()
             copying.cancel()
             is_over.set()
 
-    async def _keep_copying(self, journal: ZkJournal) -> NoReturn:
+    async def _keep_copying(self, journal: ZkJournal, uploads: Copier) -> NoReturn:
         pause = COPY_SECONDS
         while True:
             await asyncio.sleep(pause)
             pause = await asyncio.to_thread(copy_news, journal, self._copy)
             self._follow_users(journal)
+            if journal.position == self._copy.position:  # Otherwise the read has failed, or ZooKeeper was wiped.
+                uploads.follow(journal.tables.get(UPLOADS, {}))
 
     def _keep_copying_jobs(self, session: ZkSession, is_over: threading.Event) -> None:
         """This has a thread of its own, which holds the lock on the copy until it has made its last write."""
@@ -163,7 +171,10 @@ class Candidate:
             standbys: list[str] = []
             self._shell.run_for_term(self._keep_listing(session, standbys))
             self._core = weakref.finalize(
-                self._start_core(info, lease.node, standbys), log.info, "freed a term's memory", master_id=info.id
+                self._start_core(info, lease.node, standbys, self._copier(session)),
+                log.info,
+                "freed a term's memory",
+                master_id=info.id,
             )
             self._core.atexit = False
             log.info("elected", master_id=info.id)
@@ -178,10 +189,22 @@ class Candidate:
     async def _keep_listing(self, session: ZkSession, standbys: list[str]) -> NoReturn:
         """The dashboard learns from the leader where to look for its successor."""
         while True:
-            with contextlib.suppress(KazooException, OfferdError):  # The lease decides whether the term goes on.
-                found = [await first_leader(session, [node]) for node in await candidates(session)]
-                standbys[:] = [_address_of(it.info) for it in found if it and it.info.pid != self._shell.pid]
+            with contextlib.suppress(OfferdError):  # The lease decides whether the term goes on.
+                standbys[:] = map(_address_of, await self._other_masters(session))
             await asyncio.sleep(LISTING_SECONDS)
+
+    async def _other_masters(self, session: ZkSession) -> list[pb.MasterInfo]:
+        try:
+            found = [await first_leader(session, [node]) for node in await candidates(session)]
+        except KazooException:
+            raise session.unreachable() from None
+        return [it.info for it in found if it and it.info.pid != self._shell.pid]
+
+    def _copier(self, session: ZkSession) -> Copier:
+        async def addresses() -> list[str]:
+            return [address_of(it.pid) for it in await self._other_masters(session)]
+
+        return Copier(self._shell, addresses)
 
     def _check_that_nothing_is_lost(self, journal: ZkJournal, address: ZkAddress) -> None:
         self._copy.check(address, journal.position)
@@ -213,6 +236,7 @@ class Standby:
         router.add("/metrics/snapshot", lambda request: legacy_json(request, metrics_json(self._metrics())))
         router.add("/metrics", lambda request: scrape(self._metrics(), self._shell.tls))
         add_common_routes(self._shell)
+        serve_copies(self._shell)
 
     def _ignore(self, request: Request) -> Response:
         """Drop a libprocess message, and close the connection if an agent sent it.

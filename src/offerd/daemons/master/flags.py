@@ -62,6 +62,8 @@ class MasterFlags(DaemonFlags):
     zk_session_timeout: float = flag(period, "10secs", "How long after a leader falls silent another is elected.")
     cluster: str | None = optional(str, "A name for the cluster, shown in its state.")
     jobs: bool = flag(boolean, "true", "Run the jobs framework, which keeps jobs, services and schedules.")
+    upload_quota: int = flag(byte_size, "2GB", "How much of each master's disk the uploads of one user may take.")
+    upload_gc_delay: float = flag(period, "1hrs", "How long an upload is kept once no job or framework needs it.")
     roles: frozenset[str] | None = optional(_roles, "The only roles that may be used, separated by commas.")
     root_submissions: bool = flag(boolean, "true", "Let frameworks run as root.")
     require_agent_domain: bool = flag(boolean, "false", "Admit only agents that have a --domain.")

@@ -24,6 +24,8 @@ from offerd.daemons.master.api.users import UsersApi
 from offerd.daemons.master.api.vouching import Vouching
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.registry_locations import REGISTRY_FILE, WorkDir
+from offerd.daemons.master.uploads.api import add_uploads
+from offerd.daemons.master.uploads.copies import Copier
 from offerd.daemons.master.v0.schedulers import Schedulers
 from offerd.daemons.master.v0.senders import Senders
 from offerd.daemons.shell import Shell, run_daemon
@@ -69,6 +71,7 @@ def _start_core(
     info: pb.MasterInfo,
     leader_node: str | None = None,
     standbys: Sequence[str] = (),
+    copier: Copier | None = None,
 ) -> Master:
     services = MasterServices(
         shell.clock,
@@ -88,8 +91,9 @@ def _start_core(
     shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn, throttles).serve, POST)
     shell.router.add("/api/v1", OperatorApi(master, shell, access), POST)
     add_common_routes(shell)
-    jobs_metrics = add_jobs(master, shell, flags, access, leader_node)
-    Endpoints(master, shell, access).add_routes(flags, jobs_metrics)
+    jobs = add_jobs(master, shell, flags, access, leader_node)
+    add_uploads(master, shell, flags, access, jobs, copier)
+    Endpoints(master, shell, access).add_routes(flags, jobs.metrics if jobs else lambda: iter(()))
     SandboxApi(master, shell, access, vouching).add_routes()
     identities.add_routes()
     vouching.add_routes()

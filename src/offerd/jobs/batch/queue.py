@@ -95,6 +95,9 @@ class JobQueue:
     def plain_settings_of(self, job: StoredJob) -> dict[str, Any]:
         return msgspec.json.decode(self._settings[job.id], type=dict[str, Any])
 
+    def encoded_settings_of(self, job: StoredJob) -> bytes:
+        return self._settings[job.id]
+
     def indexes_of(self, job: StoredJob) -> Ranges:
         return self._indexes.get(job.id) or Ranges((0, job.count))
 

@@ -28,6 +28,7 @@ from offerd.runtime.sandboxes.directories import Sandboxes
 from offerd.runtime.settings import RuntimeSettings
 from offerd.runtime.supervisor.cgroups.layout import pids_in
 from offerd.runtime.supervisor_client import SupervisorClient
+from offerd.runtime.uploads.staging import Staging
 
 log = structlog.get_logger()
 
@@ -48,6 +49,7 @@ class DiskManager:
         self._containers, self._pids = containers, pids
         self.trash, self.reserve = Trash(), DiskReserve(settings.work_dir)
         self.scratch = ScratchDirectories(settings.work_dir, self.trash)
+        self.staging = Staging(settings, self.scratch, containers)
         on_excess = self._evict if settings.enforces_disk else None
         self.quota_watch = QuotaWatch(settings.disk_watch_interval, self._quotas, on_excess)
         self.collector = SandboxCollector(
@@ -69,7 +71,7 @@ class DiskManager:
         )
 
     async def run(self) -> None:
-        await asyncio.gather(self._free_space(), self.quota_watch.run(), self._prune_old_images())
+        await asyncio.gather(self._free_space(), self.quota_watch.run(), self._prune_caches())
 
     def remove_sandbox(self, run: Run) -> None:
         """The sandbox is moved away first, so that its name is free at once."""
@@ -92,14 +94,17 @@ class DiskManager:
             await asyncio.sleep(END_POLL_SECONDS)
         await asyncio.gather(self.collector.run(), self._pressure.run())
 
-    async def _prune_old_images(self) -> None:
+    async def _prune_caches(self) -> None:
         while True:
             await asyncio.sleep(self._settings.gc_interval)
             with contextlib.suppress(OSError):  # The next round tries again.
+                self.staging.prune(self.collector.max_age())
                 await self.prune_images(unused_for=self.collector.max_age())
 
     async def _drop_caches(self) -> None:
         await asyncio.to_thread(fetch_cache.empty, self._settings.fetch)
+        with contextlib.suppress(OSError):
+            self.staging.prune(0)
         with contextlib.suppress(OSError):
             await self.prune_images()
         await self.trash.wait_until_empty(EVICTION_SECONDS)

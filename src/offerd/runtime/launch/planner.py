@@ -13,7 +13,7 @@ from offerd.agent.host import HostError, ProcessSpec
 from offerd.runtime.container import HostContainer, LaunchNotes
 from offerd.runtime.isolation.gpus import Gpus
 from offerd.runtime.isolation.limits import enforced_disk, limits_of, memory_bytes, to_bytes
-from offerd.runtime.launch import secrets
+from offerd.runtime.launch import secrets, uploads
 from offerd.runtime.launch.options import (
     SET_USER_VARIABLE,
     UNROTATED_VARIABLE,
@@ -51,13 +51,16 @@ class LaunchPlanner:
         notes.mounts = self._gpus.blocking_mounts(notes.gpus) + self._network_mounts(container)
         secret = secrets.request_for(self._settings.secrets, container, spec, self._scratch.root)
         notes.has_secret_variables = bool(secret and secret.variables)
+        build = self._note_uploads(container, notes, spec) if uploads.has_wishes(spec) else None
         if not (spec.container or container.parent or container.sandbox.links or self._have_all_options):
-            return self._with_provisioner(self._own_plan(container, notes, spec), container, spec, layout, secret)
+            return self._with_provisioner(
+                self._own_plan(container, notes, spec), container, spec, layout, secret, build
+            )
         options = ContainerOptions(self._settings, container, spec, self._scratch.root / container.run.container_id)
         options.note(notes)
         plan = self._own_plan(container, notes, spec, options.privileges.rlimits())
         runc = self._runc.request_for(options, plan, container, spec, layout) if notes.uses_runc else None
-        return self._with_provisioner(plan, container, spec, layout, secret, runc, options.mounts.paths)
+        return self._with_provisioner(plan, container, spec, layout, secret, build, runc, options.mounts.paths)
 
     def plan_inside(self, key: str, container: HostContainer, spec: ProcessSpec) -> LaunchPlan:
         """Plan one more process in a running container, such as a health check. Raises `HostError`."""
@@ -85,6 +88,14 @@ class LaunchPlanner:
                 )
         if not (container.parent and container.parent.notes):
             self._gpus.resize(container.run.container_id, int(allotment.gpus), container.notes.gpus)
+
+    def _note_uploads(
+        self, container: HostContainer, notes: LaunchNotes, spec: ProcessSpec
+    ) -> request.EnvironmentRequest | None:
+        """Returns the environment, if the launch needs a provisioner for it."""
+        folder, _, environment = uploads.wishes_of(self._settings, container, spec)
+        notes.has_upload, notes.environment = bool(folder), environment.directory if environment else ""
+        return None if environment is None or environment.is_built_on_host() else environment
 
     def _own_plan(
         self,
@@ -125,6 +136,8 @@ class LaunchPlanner:
                 program, argv = _in_directory(directory, program, argv)
             if notes.confines_host:  # runc would enter the sandbox as root, and follow a link that a task has made.
                 program, argv = _in_directory(container.sandbox.path, program, argv)
+            if notes.has_upload or notes.environment:
+                environment = request.with_prefixes(environment, uploads.prefixes_of(settings, container, notes))
             if SET_USER_VARIABLE in environment:
                 environment = _login_variables(container.sandbox.owner[0]) | environment
         has_file = notes.has_secret_variables and not notes.uses_runc
@@ -162,12 +175,13 @@ class LaunchPlanner:
         spec: ProcessSpec,
         layout: CgroupLayout | None = None,
         secret: request.SecretRequest | None = None,
+        build: request.EnvironmentRequest | None = None,
         runc: request.RuncRequest | None = None,
         paths: list[request.MountPath] | None = None,
     ) -> LaunchPlan:
         if not ((runc and runc.image) or plan.program):
             raise HostError("the command has no value, and there is no image with an entry point")
-        if not (runc or secret or spec.info.uris):
+        if not (runc or secret or build or spec.info.uris):
             try:
                 mount_paths.make(paths or (), plan.user)
             except request.ProvisionError as error:
@@ -189,6 +203,8 @@ class LaunchPlanner:
             disk=to_bytes(disk) if enforced_disk(top.allotment, self._settings) and self._settings.enforces_disk else 0,
             mount_paths=paths or [],
             secrets=secret,
+            has_upload=isinstance(plan.notes, LaunchNotes) and plan.notes.has_upload,
+            environment=build and msgspec.structs.replace(build, variables=plan.environment),
         )
         scratch = self._scratch.make(plan.key, {request.REQUEST_FILE: msgspec.json.encode(wanted)})
         return plan._replace(

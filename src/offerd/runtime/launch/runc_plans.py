@@ -13,6 +13,7 @@ from offerd.runtime.isolation.gpus import Gpus
 from offerd.runtime.launch.options import SET_USER_VARIABLE, WORKDIR_VARIABLE, ContainerOptions
 from offerd.runtime.launch.rlimits import RLIMIT_NAMES
 from offerd.runtime.launch.scratch import ScratchDirectories
+from offerd.runtime.launch.uploads import prefixes_of
 from offerd.runtime.network.manager import Networks
 from offerd.runtime.network.options import view_of
 from offerd.runtime.provisioner import request
@@ -96,6 +97,7 @@ class RuncPlanner:
             cdi_dirs=self._settings.cdi_dirs,
             sets_user_name=SET_USER_VARIABLE in spec.environment,
             notice=notice,
+            prefixes=prefixes_of(self._settings, container, plan.notes) if image else {},
         )
 
     def _overriding_variables(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from offerd.runtime.provisioner.request import REQUEST_FILE, ProvisionError, ProvisionRequest
+from offerd.runtime.provisioner.request import HOST_VARIANT, REQUEST_FILE, ProvisionError, ProvisionRequest
 from offerd.runtime.supervisor.protocol import ERROR_FILE
 
 MAX_ERROR_LENGTH = 2000
@@ -26,6 +26,10 @@ def provision(scratch: Path) -> None:
         from offerd.runtime.provisioner import mount_paths
 
         mount_paths.make(request.mount_paths, request.user)
+    if request.environment and not request.environment.is_for_images:
+        from offerd.runtime.provisioner import environments
+
+        environments.provide(request, request.environment, HOST_VARIANT, request.environment.variables)
     if request.engine:
         from offerd.runtime.provisioner.images import runc
 

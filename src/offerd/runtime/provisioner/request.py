@@ -3,12 +3,15 @@
 An upgraded provisioner may be given a request of offerd 0.1.0, so fields keep their names, and new ones have defaults.
 """
 
+import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from msgspec import Struct, field
 
 from offerd.model.errors import OfferdError
+from offerd.model.uploads import FOLDER
 from offerd.runtime.network.etc_files import NetworkView
 from offerd.runtime.supervisor.protocol import AnchoredPath, Mount, User
 
@@ -158,7 +161,49 @@ class RuncRequest(Struct):
     gpus: list[list[str]] = []  # For each GPU, the names that it may have in the Container Device Interface.
     cdi_dirs: Sequence[str] = ()
     sets_user_name: bool = False  # `USER` and `LOGNAME` are taken from the image's /etc/passwd.
+    prefixes: dict[str, str] = {}  # See `with_prefixes`.
     notice: str = ""  # For the task's stderr, if the image's user is not the one that the container runs as.
+
+
+class Venv(Struct, frozen=True):
+    """A Python environment. Its `home` is its user's, so its `marker` lies beside that."""
+
+    directory: str
+    variant: str  # `HOST_VARIANT`, or the name of an image in the store.
+
+    @property
+    def home(self) -> str:
+        return f"{self.directory}/{self.variant}"
+
+    @property
+    def path(self) -> str:
+        return f"{self.home}/venv"
+
+    @property
+    def marker(self) -> Path:
+        return Path(f"{self.home}.built")
+
+    def is_built(self) -> bool:
+        """An upgrade of the machine may remove the Python that an environment links to."""
+        return os.access(self.marker, os.F_OK) and (
+            self.variant != HOST_VARIANT or os.access(f"{self.path}/bin/python", os.F_OK)
+        )
+
+
+HOST_VARIANT = "host"
+VENV_IN_IMAGE = Venv("/.offerd", "environment")
+
+
+class EnvironmentRequest(Struct):
+    archive: str  # The requirements file, and the files that it names.
+    directory: str  # Has a `Venv` for the host, or one for each image.
+    cache: str  # uv's, for this user.
+    python: str
+    is_for_images: bool
+    variables: dict[str, str] = {}  # The task's, if it has no image.
+
+    def is_built_on_host(self) -> bool:
+        return not self.is_for_images and Venv(self.directory, HOST_VARIANT).is_built()
 
 
 class ProvisionRequest(Struct):
@@ -174,6 +219,18 @@ class ProvisionRequest(Struct):
     disk: int = 0  # The bytes that the task may have in its sandbox and its volumes, or 0 for no limit.
     mount_paths: list[MountPath] = []
     secrets: SecretRequest | None = None
+    has_upload: bool = False  # Then that is the task's working directory, and its URIs go there.
+    environment: EnvironmentRequest | None = None
+
+    @property
+    def working_directory(self) -> AnchoredPath:
+        return [*self.sandbox, FOLDER] if self.has_upload else self.sandbox
+
+
+def with_prefixes(variables: Mapping[str, str], prefixes: Mapping[str, str]) -> dict[str, str]:
+    """A variable that is a list of paths keeps its value after the prefix, and any other is replaced."""
+    kept = {name: variables.get(name) if name.endswith("PATH") else None for name in prefixes}
+    return {**variables, **{name: f"{it}:{kept[name]}" if kept[name] else it for name, it in prefixes.items()}}
 
 
 def signal_number(name: str) -> int:

@@ -24,6 +24,8 @@ RESOLVER_SECONDS = 60
 def provide(request: ProvisionRequest, wanted: SecretRequest, scratch: Path) -> None:
     """Write the files, and hand the variables and the login to whatever starts the task."""
     variables = {name: _text(wanted, secret, f"the variable {name}") for name, secret in wanted.variables.items()}
+    if request.environment:
+        request.environment.variables |= variables
     if request.engine:
         request.engine.environment |= variables
     elif variables:

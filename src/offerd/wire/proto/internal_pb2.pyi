@@ -1004,6 +1004,72 @@ class TokenKeyMessage(_message.Message):
 Global___TokenKeyMessage: _TypeAlias = TokenKeyMessage  # noqa: Y015
 
 @_typing.final
+class ReadUploadMessage(_message.Message):
+    """offerd: an agent asks the master for a piece of an upload of this framework's principal."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    digest: _builtins.str
+    offset: _builtins.int
+    @_builtins.property
+    def framework_id(self) -> _mesos_pb2.FrameworkID: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int | None = ...,
+        framework_id: _mesos_pb2.FrameworkID | None = ...,
+        digest: _builtins.str | None = ...,
+        offset: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "framework_id", b"framework_id", "number", b"number", "offset", b"offset"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "framework_id", b"framework_id", "number", b"number", "offset", b"offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadUploadMessage: _TypeAlias = ReadUploadMessage  # noqa: Y015
+
+@_typing.final
+class UploadPieceMessage(_message.Message):
+    """offerd: the answer, with the question's number."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    PATIENCE_SECONDS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    size: _builtins.int
+    """Of the whole upload."""
+    data: _builtins.bytes
+    error: _builtins.str
+    patience_seconds: _builtins.float
+    """For so long, the agent asks again after this error."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int | None = ...,
+        size: _builtins.int | None = ...,
+        data: _builtins.bytes | None = ...,
+        error: _builtins.str | None = ...,
+        patience_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "error", b"error", "number", b"number", "patience_seconds", b"patience_seconds", "size", b"size"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "error", b"error", "number", b"number", "patience_seconds", b"patience_seconds", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UploadPieceMessage: _TypeAlias = UploadPieceMessage  # noqa: Y015
+
+@_typing.final
 class SlaveRegisteredMessage(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -23,7 +23,8 @@ _KEY = re.compile(r"((?:service|job)\.[\w.-]+): ")
 class JobFile:
     """The services and jobs that one file defines. A mistake raises `InvalidError`, with its line and its field."""
 
-    def __init__(self, text: str, name: str = "<text>") -> None:
+    def __init__(self, text: str, name: str = "<text>", folder: Path = Path()) -> None:
+        self.folder = folder  # The paths in `upload` and `requirements` lead from here.
         self.name, self._text = name, re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
         self.is_translated = bool(_JSON.match(self._text))
         self.ignored: list[str] = []  # Each names a field of Marathon or Chronos that cannot be honoured, and why.
@@ -48,7 +49,8 @@ class JobFile:
         if len(data) > MAX_FILE_BYTES:
             raise InvalidError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes for a job file. Split it.")
         try:
-            return cls(data.decode(json.detect_encoding(data)), os.fspath(path))
+            folder = Path() if Path(path).is_relative_to("/dev") else Path(path).parent  # Such as /dev/stdin.
+            return cls(data.decode(json.detect_encoding(data)), os.fspath(path), folder)
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise InvalidError(f"{path}, line {line}: This is not UTF-8 text. Save the file as UTF-8.") from None

@@ -34,6 +34,8 @@ _SYNONYMS = {
     "tz": "timezone",
     "timeout": "time_limit",
     "uris": "fetch",
+    "working_dir": "upload",
+    "pip": "requirements",
     "parallelism": "max_running",
     "path": "http",
 }

@@ -27,8 +27,9 @@ _PROTOBUF = {"Content-Type": "application/x-protobuf", "Accept": "application/x-
 class AgentClient:
     """Asks an agent, on one connection for each request, and only at `address`: a redirect counts as a refusal."""
 
-    def __init__(self, address: str, tls: Tls | None, headers: Mapping[str, str]) -> None:
-        self._address, self._tls, self._headers = address, tls, headers
+    def __init__(self, address: str, tls: Tls | None, headers: Mapping[str, str], kind: str = "agent") -> None:
+        """`kind` is for errors, since masters also copy uploads from each other with this."""
+        self._address, self._tls, self._headers, self._kind = address, tls, headers, kind
 
     async def is_offerd(self) -> bool:
         async with self.open("/version") as response:
@@ -56,7 +57,8 @@ class AgentClient:
                     raise _refusal(response.status, await response.read(MAX_REASON_BYTES))
                 yield response
         except BrokenConnectionError as error:
-            raise HttpError(BAD_GATEWAY, f"The master cannot read from the agent at {self._address}: {error}") from None
+            peer = f"the {self._kind} at {self._address}"
+            raise HttpError(BAD_GATEWAY, f"The master cannot read from {peer}: {error}") from None
 
     async def _connect(self) -> ClientConnection:
         """Connect as the master's libprocess links do, so that the same certificates are accepted."""

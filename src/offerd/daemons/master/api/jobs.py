@@ -18,7 +18,6 @@ from offerd.master.views.snapshot import current_listing
 from offerd.model.access.acls import Rule, Rules
 from offerd.model.access.evaluator import Permits
 from offerd.model.errors import UnsupportedError
-from offerd.model.metrics import Samples
 from offerd.net.callers import Realm
 from offerd.net.http import HttpError, Request, Response
 from offerd.wire.cache import BoundedCache, no_size
@@ -34,11 +33,11 @@ _NO_SANDBOXES = Rules({"access_sandboxes": [Rule(None, (), allows=False)]}, perm
 
 def add_jobs(
     master: Master, shell: Shell, flags: MasterFlags, access: MasterAccess, leader_node: str | None
-) -> Callable[[], Samples]:
-    """Run the jobs framework for this term, and serve its API. Returns the function that yields its metrics."""
+) -> JobsProcess | None:
+    """Run the jobs framework for this term, and serve its API."""
     if not flags.jobs:
         shell.router.add(PATH, _refuse, _METHODS)
-        return lambda: iter(())
+        return None
     cert_file, key_file = flags.tls_cert_file, flags.tls_key_file
     config = Config(
         bytes(flags.work_dir),
@@ -54,7 +53,7 @@ def add_jobs(
     process = JobsProcess(shell.turn, config, partial(_list_agents, master))
     shell.run_for_term(process.keep_running())
     shell.router.add(PATH, _JobsApi(process, access).serve, _METHODS)
-    return process.metrics
+    return process
 
 
 class _JobsApi:

@@ -55,6 +55,7 @@ class Senders:
             internal.StatusUpdateMessage,
             internal.ExecutorToFrameworkMessage,
             internal.ExitedExecutorMessage,
+            internal.ReadUploadMessage,
         )
         driver_messages: tuple[type[Message], ...] = (internal.DeactivateFrameworkMessage, *OLD_MESSAGES)
         subscriptions = (internal.RegisterFrameworkMessage, internal.ReregisterFrameworkMessage)

@@ -22,7 +22,7 @@ MIN_PLUG_IN_MEMORY = 2048 * MEGABYTE  # The plug-in for HDFS starts a JVM.
 def fetch_all(request: ProvisionRequest) -> None:
     timeout_message = f"the task's files took over {request.fetch.timeout:g} s (--fetcher_timeout)"
     ends_at = time.monotonic() + request.fetch.timeout
-    with opened(request.sandbox, os.O_DIRECTORY) as sandbox, long_work(request):
+    with opened(request.working_directory, os.O_DIRECTORY) as sandbox, long_work(request):
         destination, before = Destination(sandbox, request.volumes, request.disk), set(os.listdir(sandbox))  # noqa: PTH208
         for uri in request.uris:
             try:
@@ -42,7 +42,7 @@ def _remove_all_but(kept: Container[str], sandbox: int, request: ProvisionReques
             if entry.name in kept:
                 continue
             if entry.is_dir(follow_symlinks=False):
-                remove_tree(Path(*request.sandbox, entry.name), within=request.sandbox[0])
+                remove_tree(Path(*request.working_directory, entry.name), within=request.sandbox[0])
             else:
                 os.unlink(entry.name, dir_fd=sandbox)
 

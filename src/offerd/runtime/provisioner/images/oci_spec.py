@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
 from offerd.runtime.provisioner.images import devices, seccomp
-from offerd.runtime.provisioner.request import ProvisionError, RuncRequest
+from offerd.runtime.provisioner.request import ProvisionError, RuncRequest, with_prefixes
 from offerd.runtime.supervisor.protocol import User
 
 Json = dict[str, Any]
@@ -51,8 +51,12 @@ def spec_of(runc: RuncRequest, config: Json, user: User, own: Sequence[Bind], vo
     # The task's mounts come last, since runc makes a mount point as root, even inside a volume.
     targets = [target for _, target, _ in volumes]
     spec["mounts"] = [it for it in spec["mounts"] if not any(map(PurePath(it["destination"]).is_relative_to, targets))]
-    spec["mounts"] += [_bind(*bind) for bind in volumes]
+    add_binds(spec, volumes)
     return spec
+
+
+def add_binds(spec: Json, binds: Sequence[Bind]) -> None:
+    spec["mounts"] += [_bind(*bind) for bind in binds]
 
 
 def hostname_of(runc: RuncRequest) -> str:
@@ -83,7 +87,7 @@ def arguments_of(runc: RuncRequest, config: Json) -> list[str]:
 def _process(runc: RuncRequest, config: Json, user: User) -> Json:
     confinement = runc.confinement
     from_image = dict(entry.partition("=")[::2] for entry in config.get("Env") or [])
-    variables = runc.defaults | from_image | runc.environment
+    variables = with_prefixes(runc.defaults | from_image | runc.environment, runc.prefixes)
     uid, gid, groups = user
     chosen = _named(confinement.effective or ())
     held = _named(confinement.bounding) if confinement.effective is None and not uid else chosen

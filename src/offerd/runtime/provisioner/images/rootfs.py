@@ -111,7 +111,7 @@ def _own_logins(request: ProvisionRequest, image: Image) -> Iterator[tuple[str, 
     """Frameworks for Docker bring a login as a URI, which is or unpacks to one of Docker's files."""
     yield "the image's config", image.docker_config
     for name in (".docker/config.json", ".dockercfg") if request.uris else ():
-        path, text = [*request.sandbox, *name.split("/")], ""
+        path, text = [*request.working_directory, *name.split("/")], ""
         with contextlib.suppress(OSError), linux.opened(path) as found:
             if stat.S_ISREG(os.fstat(found).st_mode):
                 with acting_as(request.user), open(linux.reopen(found), errors="replace") as file:  # noqa: PTH123

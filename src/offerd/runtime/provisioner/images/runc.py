@@ -11,14 +11,17 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
+from offerd.model.uploads import FOLDER
 from offerd.runtime.network import etc_files
 from offerd.runtime.provisioner.bounds import long_work
 from offerd.runtime.provisioner.images import files, named_volumes, rootfs
 from offerd.runtime.provisioner.images.accounts import Accounts
-from offerd.runtime.provisioner.images.oci_spec import Bind, Json, hostname_of, spec_of
+from offerd.runtime.provisioner.images.oci_spec import Bind, Json, add_binds, hostname_of, spec_of
 from offerd.runtime.provisioner.images.tools import last_log_message
 from offerd.runtime.provisioner.request import (
+    IMAGE_LINK,
     RUNC_STATE,
+    VENV_IN_IMAGE,
     ProvisionError,
     ProvisionRequest,
     RuncRequest,
@@ -83,16 +86,48 @@ def _prepare_image(request: ProvisionRequest, runc: RuncRequest, scratch: Path) 
         for path in (binds[0][0], *request.volumes, "/proc/self/fd/1", "/proc/self/fd/2"):
             with contextlib.suppress(OSError):  # A volume may be read-only.
                 os.chown(path, *user[:2])
+        if request.has_upload:
+            _give_upload(request, user)
     binds += [_tmpfs(*it, scratch / f"tmpfs{index}") for index, it in enumerate(runc.tmpfs.items())]
     binds.sort(key=lambda it: len(it[1]))
-    spec = spec_of(runc, config, user, [*from_parent, *_own_files(runc, config, user)], binds)
-    _mount_view(binds, spec["process"]["cwd"], request.user)
+    own_files = [*_own_files(runc, config, user)]
+    spec = spec_of(runc, config, user, [*from_parent, *own_files], binds)
+    volumes = _mount_view(binds, spec["process"]["cwd"], request.user)
+    if request.environment:
+        _add_environment(request, spec, own_files, volumes)
     if runc.image.is_docker:
         stop_signal = runc.stop_signal or signal_number(config.get("StopSignal") or str(int(signal.SIGTERM)))
         Path(STOP_SIGNAL_FILE).write_text(str(stop_signal))
     if script := _bare_script(spec["process"]):
         spec["process"]["args"][:1] = "/bin/sh", script
     return spec
+
+
+def _give_upload(request: ProvisionRequest, user: User) -> None:
+    with linux.opened(request.sandbox) as sandbox:
+        for _, _, names, directory in os.fwalk(FOLDER, dir_fd=sandbox):
+            for name in (".", *names):
+                os.chown(name, *user[:2], dir_fd=directory, follow_symlinks=False)
+
+
+def _add_environment(request: ProvisionRequest, spec: Json, own_files: Sequence[Bind], volumes: list[PurePath]) -> None:
+    """It is built in the view, and is read-only in the container, whose user may be root."""
+    from offerd.runtime.provisioner import environments
+
+    def mount_for_build(binds: Sequence[Bind]) -> None:
+        _add_to_view([("/proc", "/proc", 0), ("/dev", "/dev", 0), *own_files, *binds], volumes, request.user)
+
+    assert request.environment
+    image = environments.ImageRoot(_VIEW, mount_for_build)
+    venv = environments.provide(
+        request, request.environment, Path(IMAGE_LINK).resolve().name, _variables(spec["process"]), image
+    )
+    _add_to_view(binds := [(venv.home, VENV_IN_IMAGE.home, os.ST_RDONLY)], volumes, request.user)
+    add_binds(spec, binds)
+
+
+def _variables(process: Json) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in process["env"])
 
 
 def _user_of(request: ProvisionRequest, runc: RuncRequest, config: Json) -> User:
@@ -121,7 +156,7 @@ def _own_files(runc: RuncRequest, config: Json, user: User) -> Iterator[Bind]:
 def _bare_script(process: Json) -> str:
     """The program's path, if it is a script without `#!`. Mesos uses `execvp`, which gives those to the shell."""
     program = process["args"][0]
-    search = dict(entry.partition("=")[::2] for entry in process["env"]).get("PATH", "")
+    search = _variables(process).get("PATH", "")
     for directory in [""] if "/" in program else search.split(":"):
         path = str(PurePath(process["cwd"], directory, program))
         if (start := files.read(_VIEW, path, FIRST_LINE_BYTES, is_program=True)) is not None:
@@ -161,14 +196,23 @@ def _run(key: str, runc: RuncRequest, scratch: Path) -> None:
         raise ProvisionError(last_log_message(procfs.read("runc.log")) or "runc failed")
 
 
-def _mount_view(binds: Sequence[Bind], working_directory: str, user: User | None) -> None:
+def _mount_view(binds: Sequence[Bind], working_directory: str, user: User | None) -> list[PurePath]:
     """Try the mounts out in their order, and make what is missing inside a volume as the task's user.
 
-    runc would make it as root, and so create files on the host that the user may not.
+    runc would make it as root, and so create files on the host that the user may not. Returns where the mounts are.
     """
     Path(_VIEW).mkdir()
     linux.bind(["rootfs"], _VIEW, 0)
     volumes: list[PurePath] = []
+    _add_to_view(binds, volumes, user)
+    _make_mount_point(files.resolved(_VIEW, working_directory), volumes, user, is_directory=True)
+    is_replaced = any(PurePath(target) == PurePath("/dev") for _, target, _ in binds)
+    if not is_replaced and any(map(files.resolved(_VIEW, "/dev").is_relative_to, volumes)):
+        raise ProvisionError("a link in the image puts /dev inside a volume")  # runc would make devices there.
+    return volumes
+
+
+def _add_to_view(binds: Sequence[Bind], volumes: list[PurePath], user: User | None) -> None:
     for source, target, _ in binds:
         point = files.resolved(_VIEW, target)
         if not point.name:
@@ -177,10 +221,6 @@ def _mount_view(binds: Sequence[Bind], working_directory: str, user: User | None
         with linux.opened([_VIEW, *point.parts[1:]]) as descriptor:
             linux.bind([source], f"/proc/self/fd/{descriptor}", 0)
         volumes.append(point)
-    _make_mount_point(files.resolved(_VIEW, working_directory), volumes, user, is_directory=True)
-    is_replaced = any(PurePath(target) == PurePath("/dev") for _, target, _ in binds)
-    if not is_replaced and any(map(files.resolved(_VIEW, "/dev").is_relative_to, volumes)):
-        raise ProvisionError("a link in the image puts /dev inside a volume")  # runc would make devices there.
 
 
 def _make_mount_point(point: PurePath, volumes: Sequence[PurePath], user: User | None, *, is_directory: bool) -> None:
