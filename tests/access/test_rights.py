@@ -65,6 +65,7 @@ ROUTES = {
         "/offerd/usage, /offerd/task-use": ANY_USER,
         "/slaves, /weights, /quota, /maintenance/status, /maintenance/schedule, /files/debug": ANY_USER,
         "/offerd/overview, /offerd/history, /offerd/agent, /offerd/agents, /offerd/agent-map": ANY_USER,
+        "/offerd/offer-holders": ANY_USER,
         "/offerd/jobs, /offerd/offers, /offerd/requests, /offerd/roles, /registrar(1)/registry": ANY_USER,
         "/offerd/whoami, /offerd/token, /offerd/agent-metrics, POST /api/v1/scheduler": ANY_USER,
         "/offerd/sandbox/browse, /files/browse, /files/read, /files/download": NO_VIEWER,

@@ -46,6 +46,7 @@ ROUTES = {
     | dict.fromkeys(("/state-summary", "/frameworks", "/slaves", "/tasks", "/roles", "/weights", "/quota"), FILTERED)
     | dict.fromkeys(("/offerd/why", "/registrar(1)/registry"), FILTERED)
     | {f"/offerd/{name}": FILTERED for name in ("overview", "history", "agent-map", "offers", "requests", "roles")}
+    | {"/offerd/offer-holders": FILTERED}
     | {"/offerd/usage": FILTERED, "/offerd/task-use": FILTERED}
     | {f"/offerd/{name}{many}": FILTERED for name in ("task", "agent", "framework") for many in ("", "s")}
     | {"/offerd/web": PUBLIC, "/offerd/whoami": FILTERED, "/offerd/users": READ_BY_ACL}

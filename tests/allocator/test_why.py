@@ -147,7 +147,7 @@ def test_a_limit_decides_alone_and_ends_with_the_roles_own_tasks(rig):
     assert first["remedy"].endswith("offerd quota org --limit mem:5G")
     assert first["outlook"] == "It has waited for 2m, and should start in about 8m."
     assert (first["waited"], first["expected_start"]) == pytest.approx((120, rig.clock.time() + 480), abs=0.1)
-    assert rig.allocator.role_view("org/web").at_limits == {"org": ["mem"]}
+    assert [(it.role, it.resource) for it in rig.allocator.role_view("org/web").held_by] == [("org", "mem")]
 
 
 def test_a_gang_starts_when_the_last_task_in_its_way_ends(rig):

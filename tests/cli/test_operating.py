@@ -9,6 +9,7 @@ import pytest
 
 from harness.cluster import MESOS, OFFERD, Cluster
 from harness.waiting import becomes
+from offerd import __version__
 from offerd.cli import main
 from offerd.cli.exits import Exit
 
@@ -82,8 +83,8 @@ def test_a_name_stays_text(offerd):
 
 def test_agents_and_frameworks(offerd, shared):
     assert offerd("agents").rows == [
-        ["node-one.localhost", shared.one.id, "active", "2/4", "3G/4G", "0/4G", "2", "rack:r1;level:3"],
-        ["node-two.localhost", shared.two.id, "active", "0/3", "0/2G", "0/4G", "0", "-"],
+        ["node-one.localhost", shared.one.id, "active", "2/4", "3G/4G", "0/4G", "2", __version__, "rack:r1;level:3"],
+        ["node-two.localhost", shared.two.id, "active", "0/3", "0/2G", "0/4G", "0", __version__, "-"],
     ]
     assert offerd("agents -q --search rack:r1").out == shared.one.id + "\n"
     assert offerd("agents", shared.two.id).rows[-1] == ["db", "cpus:1", "-"]
@@ -114,16 +115,16 @@ def test_logs_of_a_task_by_its_prefix(offerd):
 
 
 def test_reservations_and_volumes(offerd):
-    static = ["node-two.localhost", "db", "static", "-", "cpus:1"]
+    static = ["node-two.localhost", "db", "static", "-", "cpus:1", "none", "-"]
     dynamic = ["node-two.localhost", "db", "dynamic", "-"]
-    assert offerd("reserve node-t db cpus:0.5 disk:2G").rows == [static, [*dynamic, "cpus:0.5;disk:2G"]]
+    assert offerd("reserve node-t db cpus:0.5 disk:2G").rows == [static, [*dynamic, "cpus:0.5;disk:2G", "none", "-"]]
     assert "does not contain" in offerd("reserve node-t db cpus:9", code=Exit.REFUSED).err
     assert "Reserve more" in offerd("volumes node-t --create v --role db --size 3G", code=Exit.REFUSED).err
     assert offerd("volumes node-t --create v --role db --size 1G").rows == [
-        ["node-two.localhost", "db", "v", "1G", "data"]
+        ["node-two.localhost", "db", "v", "1G", "data", "no", "-"]
     ]
     assert "only this" in offerd("unreserve node-t db disk:2G --yes", code=Exit.REFUSED).err
-    assert offerd("unreserve node-t db cpus:0.5 disk:512 --yes").rows[1] == [*dynamic, "disk:1.5G"]
+    assert offerd("unreserve node-t db cpus:0.5 disk:512 --yes").rows[1] == [*dynamic, "disk:1.5G", "none", "-"]
     offerd("volumes node-t --destroy v", code=Exit.NOT_CONFIRMED)
     assert offerd("volumes --json").json[0]["size"] == 1024
     assert offerd("volumes node-t --destroy v --yes").rows == []

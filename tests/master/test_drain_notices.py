@@ -6,7 +6,7 @@ from master.core import Agent, Core, Scheduler
 from offerd.allocator import AllocatorSettings
 from offerd.master.agents.drain_notices import MAX_NOTICE_SECONDS
 from offerd.master.agents.draining import drain_agent, reactivate_agent
-from offerd.master.views.paged import agents
+from offerd.master.views.paged import drains
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Call
@@ -52,7 +52,7 @@ def test_nothing_is_killed_until_the_tasks_with_notice_have_ended():
     assert offer.unavailability.start.nanoseconds / 1e9 == pytest.approx(site.began + 60, abs=0.01)
     assert not inverse_offers(site.batch)
     assert not site.core.master.agents[site.agent.key].account.active
-    [blocker] = agents._waiting_for(site.core.master, site.core.master.agents[site.agent.key])
+    [blocker] = drains.drain_blockers(site.core.master, site.core.master.agents[site.agent.key])
     assert (blocker.framework_name, blocker.running) == ("web", 2)
     assert blocker.notice_ends == pytest.approx(site.began + 300, abs=0.01)
 

@@ -10,7 +10,7 @@ from offerd.master.agents import draining, maintenance
 from offerd.master.registry.transfer import export_registry
 from offerd.master.views import legacy
 from offerd.master.views.metrics import metrics
-from offerd.master.views.paged import agents, frameworks, overview, tasks
+from offerd.master.views.paged import agents, frameworks, overview, roles, tasks, waiting
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.access.acls import parse_acls
 from offerd.model.access.evaluator import Evaluator
@@ -20,7 +20,15 @@ from offerd.wire.steps import finish, join_pieces
 
 ONLY_ALICE = [{"principals": {"type": "ANY"}, "users": {"values": ["alice"]}}]
 RULES = {"permissive": False, "view_frameworks": ONLY_ALICE, "view_tasks": ONLY_ALICE}
-LISTS = (agents.agents, frameworks.frameworks, frameworks.offers, frameworks.requests, overview.roles, tasks.tasks)
+LISTS = (
+    agents.agents,
+    frameworks.frameworks,
+    frameworks.offers,
+    frameworks.offer_holders,
+    waiting.requests,
+    roles.roles,
+    tasks.tasks,
+)
 
 
 def restricted(core):

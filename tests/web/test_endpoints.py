@@ -134,7 +134,7 @@ def test_a_secret_does_not_show(site):
     [
         ("/offerd/tasks?state=sleepy", 400, "Choose from: active, ended"),
         ("/offerd/tasks?limit=-1", 400, "'limit' must be a whole number"),
-        ("/offerd/agents?sort=size", 400, "Choose from: hostname, tasks, cpus"),
+        ("/offerd/agents?sort=size", 400, "Choose from: hostname, state, tasks, cpus"),
         ("/offerd/history?seconds=nan", 400, "'seconds' must be"),
         ("/offerd/task", 400, "Missing 'id'"),
         ("/offerd/agent?id=none", 404, "no agent 'none'"),

@@ -27,8 +27,6 @@ from offerd.client.operator.records import Machine as Machine
 from offerd.client.operator.records import Maintenance as Maintenance
 from offerd.client.operator.records import Page as Page
 from offerd.client.operator.records import Quota as Quota
-from offerd.client.operator.records import Reservation as Reservation
-from offerd.client.operator.records import Volume as Volume
 from offerd.client.sandbox import Sandboxes as Sandboxes
 from offerd.client.scheduler.events import Downtime as Downtime
 from offerd.client.scheduler.events import Failure as Failure
@@ -68,8 +66,10 @@ from offerd.model.listings.records import AgentDetail as AgentDetail
 from offerd.model.listings.records import AgentRecord as AgentRecord
 from offerd.model.listings.records import FrameworkDetail as FrameworkDetail
 from offerd.model.listings.records import FrameworkRecord as FrameworkRecord
+from offerd.model.listings.records import Reservation as Reservation
 from offerd.model.listings.records import RoleRecord as RoleRecord
 from offerd.model.listings.records import StatusRecord as StatusRecord
 from offerd.model.listings.records import TaskDetail as TaskDetail
 from offerd.model.listings.records import TaskRecord as TaskRecord
 from offerd.model.listings.records import UsageRecord as UsageRecord
+from offerd.model.listings.records import Volume as Volume

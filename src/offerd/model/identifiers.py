@@ -1,4 +1,4 @@
-"""The rules for IDs, which become names of folders on an agent, and for abbreviating an ID or a name."""
+"""The rules for IDs, which become names of folders on an agent, and for abbreviating and sorting names."""
 
 import re
 
@@ -25,6 +25,12 @@ def validate_id(value: bytes) -> None:
 
 # A word that ends in a serial number, as in `job.7` or `node12`. Longer runs of digits are parts of random IDs.
 _NUMBERED_WORD = re.compile(r"(?<![0-9A-Za-z])[A-Za-z]*([0-9]{2,7})(?![0-9A-Za-z])")
+_DIGITS = re.compile(r"[0-9]+")
+
+
+def natural_key(name: str) -> str:
+    """A key that sorts `node2` before `node10`."""
+    return _DIGITS.sub(lambda digits: digits[0].zfill(20), name)
 
 
 def is_start_of(text: str, whole: str) -> bool:

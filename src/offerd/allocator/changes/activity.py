@@ -44,6 +44,8 @@ class Activity:
         if clients.goes_last:
             clients.goes_last = without(clients.goes_last, framework.mask)
         framework.declines += 1
+        if framework.declines == 1:
+            framework.declining_since = self._time.now
         if framework.declines == DECLINES_UNTIL_IDLE:
             clients.idle |= framework.mask
         client.declined_at = self._time.now

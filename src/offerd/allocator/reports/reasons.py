@@ -161,10 +161,15 @@ class Reasons:
         if parts := [(agent, held) for hold in request.holds for agent, held in hold.agents.items()]:
             free = state.vectors.unpack(sum(request.need * it.slots - it.lacking for _, it in parts))
             agents, short = len({agent for agent, _ in parts}), len({agent for agent, it in parts if it.lack})
-            tasks = len({task for _, it in parts for task in it.blockers if task.open})
-            message = f"It is next on {counted(agents, 'agent')}, where {counted(tasks, 'task')} must end first."
+            blockers = {grant for _, it in parts for grant in it.blockers if grant.open}
+            tasks = sum(isinstance(it, Allocation) for it in blockers)
+            steps = [f"{counted(tasks, 'task')} must end"] * bool(tasks)
+            steps += ["other frameworks must answer their offers"] * (len(blockers) > tasks)
+            message = f"It is next on {counted(agents, 'agent')}"
+            message += f", where {' and '.join(steps)} first." if steps else "."
             message += f" {_amounts(free)} is held for it so far." * bool(free)
-            yield reason("gathering", message, agents=agents, short=short, tasks=tasks, resources=quantities_json(free))
+            numbers = {"agents": agents, "short": short, "tasks": tasks, "resources": quantities_json(free)}
+            yield reason("gathering", message, "" if tasks else _WAIT, **numbers)
         elif (seconds := self._client.framework.holds_paused_until - now) > 0:
             message = f"Nothing is held for the framework for {format_time(seconds)} more, because it declined what it"
             message += " had asked for. Smaller tasks may pass it meanwhile."
@@ -193,6 +198,10 @@ class Reasons:
         declines, now = client.framework.declines, state.time.now
         message = f"The framework has declined {counted(declines, 'offer')} in a row" if declines else "It has declined"
         numbers: Reason = {"declines": declines, "agents": len(refused) * self.stride, "estimated": self.stride > 1}
+        if declines:
+            since = client.framework.declining_since
+            message += f", the first {format_time(round(now - since, 1))} ago"
+            numbers["since"] = self.epoch(since)
         if refused:
             ends = [max(client.filters.get(declined, now) for declined in agent.filters) for agent in refused]
             message += f", and has asked not to be offered {counted(numbers['agents'], 'agent')} again"

@@ -9,9 +9,10 @@ from offerd.allocator.state import State
 from offerd.allocator.state.records import Client, Framework, Role
 from offerd.allocator.state.roles import Quota
 from offerd.allocator.state.structures.tally import Tally
-from offerd.model.resources.algebra import Quantities, Resources
+from offerd.model.listings.records import HoldingLimit
+from offerd.model.resources.algebra import Quantities, Resources, to_float
 
-MAX_WAITERS = 5  # Of a role, whose first requests are compared with its limits.
+MAX_WAITERS = 20  # The clients in and below a role whose next tasks are compared with its limits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,7 @@ class RoleView:
     frameworks: list[Framework]
     filters: int
     share: float
-    at_limits: dict[str, list[str]]  # By role, this or one above: the resources whose limit leaves it too little.
+    held_by: list[HoldingLimit]  # From the role itself upward.
 
     @cached_property
     def allocated(self) -> Resources:
@@ -74,7 +75,7 @@ def role_view(state: State, name: str) -> RoleView:
     roles = state.roles
     weight, quota = roles.weights.get(name, 1.0), roles.quotas.get(name, Quota())
     if (role := roles.by_name.get(name)) is None:
-        return RoleView(name, weight, quota, {}, {}, granted(state, []), [], [], 0, 0.0, {})
+        return RoleView(name, weight, quota, {}, {}, granted(state, []), [], [], 0, 0.0, [])
     clients = _clients_below(role)
     members = [it for it in role.own.clients if it.allocations or name in it.framework.subscription.roles]
     return RoleView(
@@ -88,22 +89,30 @@ def role_view(state: State, name: str) -> RoleView:
         frameworks=[client.framework for client in members],
         filters=sum(len(client.filters) for client in role.own.clients),
         share=state.shares.exact(role),
-        at_limits=_at_limits(state, role),
+        held_by=_holding_limits(state, role),
     )
 
 
-def _at_limits(state: State, role: Role) -> dict[str, list[str]]:
+def _holding_limits(state: State, role: Role) -> list[HoldingLimit]:
+    """The limits that are used up, or that leave too little for what is asked for in the role or below it."""
     if not role.quota_path:
-        return {}
-    vectors, waiting = state.vectors, state.clients.members(role.own.mask & state.clients.requesting)
-    firsts = (next(iter(state.requests.open.by_client[client])) for client in islice(waiting, MAX_WAITERS))
-    needs = [vectors.ones(state.totals.capacity), *(it.need * it.at_once for it in firsts)]
-    at_limits = {}
+        return []
+    vectors, clients = state.vectors, state.clients
+    requesting = islice(clients.members(role.mask & clients.requesting), MAX_WAITERS)
+    firsts = (next(iter(state.requests.open.by_client[client])) for client in requesting)
+    needs = [it.need * it.at_once for it in firsts]
+    needs += [it.next_task for it in islice(clients.members(role.mask & clients.offerable), MAX_WAITERS)]
+    holding = []
     for it in reversed(role.quota_path):
-        room = state.quotas.below_limit(it, 0)
-        if names := {name for need in needs for name in vectors.unpack(vectors.beyond(need, room))}:
-            at_limits[it.name] = sorted(names)
-    return at_limits
+        if not it.limited:
+            continue
+        used, limits = consumed(state, it.name), vectors.unpack(it.limit)
+        for name in sorted(vectors.unpack(vectors.ones(state.totals.capacity) & it.limited)):
+            limit, amount = limits.get(name, 0), used.get(name, 0)
+            needed = max((vectors.unpack(need).get(name, 0) for need in needs), default=0)
+            if amount >= limit > 0 or (needed and amount + needed > limit):
+                holding.append(HoldingLimit(it.name, name, to_float(limit), to_float(amount)))
+    return holding
 
 
 def granted(state: State, clients: Collection[Client]) -> Granted:

@@ -118,6 +118,7 @@ class Framework:
 
     # changes/activity.py
     declines: int = 0  # In a row.
+    declining_since: float = 0.0  # The first of those.
     revived_at: float = -inf
 
     # changes/offer_timeouts.py

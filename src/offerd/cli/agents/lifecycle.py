@@ -46,7 +46,7 @@ def mark_gone(arguments: Sequence[str]) -> None:
 
 
 async def _mark_gone(operator: Operator, options: argparse.Namespace) -> None:
-    agents = await find_agents(operator, options.agent)
+    agents = await find_agents(operator, options.agent, or_lost=True)
     confirm(options, f"remove {describe(agents)} for good, with {tasks_on(agents)} and any reservations and volumes")
     for agent in agents:
         await operator.mark_gone(agent.id)
@@ -60,9 +60,9 @@ def parser_for(command: str, epilog: str) -> Parser:
     return parser
 
 
-async def find_agents(operator: Operator, texts: Iterable[str]) -> list[AgentRecord]:
+async def find_agents(operator: Operator, texts: Iterable[str], *, or_lost: bool = False) -> list[AgentRecord]:
     """Find all the agents before any is changed, so that one wrong name changes nothing."""
-    found = [await find_agent(operator, text) for text in texts]
+    found = [await find_agent(operator, text, or_lost=or_lost) for text in texts]
     return list({agent.id: agent for agent in found}.values())
 
 
@@ -71,4 +71,4 @@ def describe(agents: Sequence[AgentRecord]) -> str:
 
 
 def tasks_on(agents: Sequence[AgentRecord]) -> str:
-    return formats.count(sum(agent.tasks for agent in agents), "task")
+    return formats.count(sum(it.tasks or (it.loss and it.loss.task_count) or 0 for it in agents), "task")

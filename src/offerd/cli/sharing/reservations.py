@@ -64,7 +64,11 @@ async def _print_reservations(operator: Operator, agent_id: str, options: argpar
     else:
         kinds = {True: "dynamic", False: "static"}
         rows = (
-            (it.hostname, it.role, kinds[it.dynamic], it.principal, formats.amounts(it.resources, exact=True))
+            (
+                *(it.hostname, it.role, kinds[it.dynamic], it.principal, formats.amounts(it.resources, exact=True)),
+                *(formats.amounts(it.used, exact=True) or "none", formats.labels(it.labels)),
+            )
             for it in reservations
         )
-        print_table(("AGENT", "ROLE", "KIND", "PRINCIPAL", "RESOURCES"), rows, spare=("PRINCIPAL",))
+        headings = ("AGENT", "ROLE", "KIND", "PRINCIPAL", "RESOURCES", "IN USE", "LABELS")
+        print_table(headings, rows, spare=("PRINCIPAL", "KIND"))

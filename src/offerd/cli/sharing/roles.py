@@ -1,7 +1,7 @@
 """`offerd roles`."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser
@@ -18,7 +18,8 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser(
         "roles",
         epilog="USE is what the tasks of a role and of the roles below it have. SHARE is the largest fraction that "
-        "they hold of any one resource of the cluster, with their offers.",
+        "they hold of any one resource of the cluster, with their offers. HELD BY LIMIT names each limit, of the "
+        "role or of one above it, that leaves too little for its next task.",
     )
     parser.add_name("role", nargs="?", help="only this role and those below it")
     parser.add_master()
@@ -34,9 +35,10 @@ async def _show(operator: Operator, options: argparse.Namespace) -> None:
         print_json(roles)
     else:
         headings = ["ROLE", "WEIGHT", "GUARANTEE", "LIMIT", "USE", "SHARE"]
-        headings += ["MAX RUN TIME"] * any(role.max_run_time for role in roles)
-        rows = map(_row, _branches([role.name for role in roles]), roles)
-        print_table(headings, (row[: len(headings)] for row in rows), spare=())
+        extras = {title: cell for title, cell in _EXTRAS.items() if any(map(cell, roles))}
+        branches = _branches([role.name for role in roles])
+        rows = ([*_row(next(branches), role), *(cell(role) for cell in extras.values())] for role in roles)
+        print_table([*headings, *extras], rows, spare=("WEIGHT",))
 
 
 def _branches(names: Sequence[str]) -> Iterator[str]:
@@ -58,5 +60,15 @@ def _branches(names: Sequence[str]) -> Iterator[str]:
 def _row(branch: str, role: RoleRecord) -> list[str]:
     quota = (formats.amounts(it, exact=True) for it in (role.guarantee, role.limit))
     weight, share = formats.number(role.weight), formats.percent(role.share)
-    run_time = format_time(role.max_run_time) if role.max_run_time else ""
-    return [branch + role.name, weight, *quota, formats.amounts(role.used), share, run_time]
+    return [branch + role.name, weight, *quota, formats.amounts(role.used), share]
+
+
+def _held_by(role: RoleRecord) -> str:
+    return ", ".join(f"{formats.amounts({it.resource: it.limit}, exact=True)} of {it.role}" for it in role.held_by)
+
+
+# The columns that are shown only if some role has a value.
+_EXTRAS: dict[str, Callable[[RoleRecord], str]] = {
+    "MAX RUN TIME": lambda role: format_time(role.max_run_time) if role.max_run_time else "",
+    "HELD BY LIMIT": _held_by,
+}

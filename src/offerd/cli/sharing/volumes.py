@@ -45,8 +45,14 @@ async def _change_and_list(operator: Operator, options: argparse.Namespace) -> N
     if options.json:
         print_json(volumes)
     else:
-        rows = ((it.hostname, it.role, it.id, formats.size(it.size, exact=True), it.path) for it in volumes)
-        print_table(("AGENT", "ROLE", "ID", "SIZE", "PATH"), rows, spare=("PATH",))
+        rows = (
+            (
+                *(it.hostname, it.role, it.id, formats.size(it.size, exact=True), it.path),
+                *("yes" if it.in_use else "no", formats.labels(it.labels)),
+            )
+            for it in volumes
+        )
+        print_table(("AGENT", "ROLE", "ID", "SIZE", "PATH", "IN USE", "LABELS"), rows, spare=("PATH",))
 
 
 async def _destroy(operator: Operator, agent_id: str, options: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 
+from offerd.model.listings.records import Label
 from offerd.model.units import amount as amount
 from offerd.model.units import amounts as amounts
 from offerd.model.units import in_order as in_order
@@ -46,6 +47,10 @@ def word(constant: str | None) -> str:
 
 def count(how_many: int, noun: str) -> str:
     return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
+
+
+def labels(pairs: Sequence[Label]) -> str:
+    return ", ".join(f"{it.key}={it.value}" for it in pairs)
 
 
 def first_few(names: Sequence[str]) -> str:

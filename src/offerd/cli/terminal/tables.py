@@ -15,7 +15,7 @@ _STATE_COLOURS = {
     **dict.fromkeys(("running", "active", "succeeded", "healthy"), _GREEN),
     **dict.fromkeys(("staging", "starting", "killing", "draining", "drained", "deactivated", "inactive"), _YELLOW),
     **dict.fromkeys(("waiting", "updating", "stopping", "removing", "skipped", "preempted"), _YELLOW),
-    **dict.fromkeys(("failing", "missed"), _RED),
+    **dict.fromkeys(("failing", "missed", "gone"), _RED),
     **dict.fromkeys(("failed", "error", "lost", "dropped", "unreachable", "disconnected", "unhealthy"), _RED),
 }
 

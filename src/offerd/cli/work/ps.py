@@ -38,7 +38,7 @@ async def _show(operator: Operator, options: argparse.Namespace) -> None:
     page = await operator.tasks(
         state=options.state or ("" if shows_all else "active"),
         framework=framework.id if framework else "",
-        agent=(await find_agent(operator, options.agent)).id if options.agent else "",
+        agent=(await find_agent(operator, options.agent, or_departed=True)).id if options.agent else "",
         role=options.role or "",
         search=options.search,
         limit=limit_of(options),
@@ -49,7 +49,7 @@ async def _show(operator: Operator, options: argparse.Namespace) -> None:
 
 
 def _print_tasks(tasks: Page[TaskRecord]) -> None:
-    has_trouble = any(map(_trouble, tasks))
+    has_ports, has_trouble = any(task.ports for task in tasks), any(map(_trouble, tasks))
     rows = (
         (
             task.id,
@@ -59,12 +59,14 @@ def _print_tasks(tasks: Page[TaskRecord]) -> None:
             task.role,
             task.hostname,
             *(formats.amount(name, task.resources.get(name, 0)) for name in ("cpus", "mem")),
+            *[_ports(task)] * has_ports,
             formats.age(task.started),
             *[_trouble(task)] * has_trouble,
         )
         for task in tasks
     )
-    headings = ("ID", "NAME", "STATE", "FRAMEWORK", "ROLE", "AGENT", "CPUS", "MEM", "AGE", *["MESSAGE"] * has_trouble)
+    headings = ["ID", "NAME", "STATE", "FRAMEWORK", "ROLE", "AGENT", "CPUS", "MEM"]
+    headings += [*["PORTS"] * has_ports, "AGE", *["MESSAGE"] * has_trouble]
     print_table(headings, rows, spare=("FRAMEWORK", "ROLE", "MEM", "CPUS", "NAME"))
 
 
@@ -74,6 +76,8 @@ def _print_task(task: TaskDetail) -> None:
             "ID": task.id,
             "Name": task.name,
             "State": _state(task),
+            "Job": task.job,
+            "Service": task.service,
             "Framework": f"{task.framework_name} ({task.framework_id})",
             "Agent": f"{task.hostname or 'not in the cluster now'} ({task.agent_id})",
             "Role": task.role,
@@ -81,7 +85,7 @@ def _print_task(task: TaskDetail) -> None:
             "Resources": formats.amounts({**task.resources, **({"ports": task.ports} if task.ports else {})}),
             "Image": task.image,
             "Executor": task.executor_id,
-            "Labels": ", ".join(f"{label.key}={label.value}" for label in task.labels),
+            "Labels": formats.labels(task.labels),
             "Started": formats.moment_and_age(task.started),
         }
     )
@@ -91,6 +95,12 @@ def _print_task(task: TaskDetail) -> None:
         for it in task.statuses
     )
     print_table(("TIME", "STATE", "SOURCE", "REASON", "MESSAGE"), rows)
+
+
+def _ports(task: TaskRecord) -> str:
+    """`[80-80, 8000-8009]` as `80,8000-8009`."""
+    ranges = (it.split("-") for it in (task.ports or "").strip("[]").split(", "))
+    return ",".join("-".join(dict.fromkeys(ends)) for ends in ranges)
 
 
 def _trouble(task: TaskRecord) -> str | None:

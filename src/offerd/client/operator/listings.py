@@ -1,5 +1,6 @@
 """Reading the listings of tasks, agents, frameworks and roles. With offerd's master, this imports no protobuf."""
 
+import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from offerd.model.listings.records import (
     TaskRecord,
     UsageRecord,
 )
+from offerd.model.units import LONGEST_SECONDS
 
 T = TypeVar("T")
 
@@ -50,14 +52,24 @@ class Listings(MasterConnection):
         return await self._read("task", TaskDetail, {"framework": framework_id, "id": task_id})
 
     async def agents(
-        self, *, state: str = "", search: str = "", match: str = "", offset: int = 0, limit: int | None = None
+        self,
+        *,
+        state: str = "",
+        search: str = "",
+        match: str = "",
+        left_within: float = 0,
+        offset: int = 0,
+        limit: int | None = None,
     ) -> Page[AgentRecord]:
-        """The agents, sorted by hostname."""
-        query = {"state": state, "search": search, "match": match}
+        """The agents, sorted by hostname.
+
+        One that is `gone` or `removed` is listed if `state` says so, or if it left in the last `left_within` seconds.
+        """
+        query = {"state": state, "search": search, "match": match, "left_within": _whole(left_within)}
         return await self._page("agents", AgentRecord, query, offset, limit)
 
-    async def agent(self, agent_id: str) -> AgentDetail:
-        return await self._read("agent", AgentDetail, {"id": agent_id})
+    async def agent(self, agent_id: str, *, left_within: float = 0) -> AgentDetail:
+        return await self._read("agent", AgentDetail, {"id": agent_id, "left_within": _whole(left_within)})
 
     async def frameworks(
         self,
@@ -114,6 +126,10 @@ class Listings(MasterConnection):
         from offerd.client.operator import mesos_listings
 
         return msgspec.convert(await mesos_listings.read(self, name, query), kind, from_attributes=True)
+
+
+def _whole(seconds: float) -> str:
+    return str(math.ceil(min(seconds, LONGEST_SECONDS)))
 
 
 def _seconds(moment: datetime | timedelta | None) -> str:

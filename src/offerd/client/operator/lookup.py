@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from math import inf
 from typing import TypeVar
 
 from offerd.client.operator.listings import Listings
@@ -51,10 +53,22 @@ async def locate_task(operator: Listings, text: str, framework: str | None = Non
     return await operator.task(task.framework_id, task.id)
 
 
-async def find_agent(operator: Listings, text: str) -> AgentRecord:
+async def find_agent(operator: Listings, text: str, *, or_departed: bool = False, or_lost: bool = False) -> AgentRecord:
+    """The one agent that `text` names.
+
+    An agent wins over an unreachable one with its hostname, unless either may be meant, which `or_lost` says. With
+    `or_departed`, a name that no agent in the cluster has may be that of one that has left it.
+    """
     page = await _matches(operator.agents, _given(text, "agent"), lambda it: it.hostname)
     if not page:
-        raise NotFoundError(f"No agent's hostname or ID starts with {text!r}. 'offerd agents' lists them.")
+        page = await _matches(partial(operator.agents, left_within=inf), text, lambda it: it.hostname)
+        if not page:
+            raise NotFoundError(f"No agent's hostname or ID starts with {text!r}. 'offerd agents' lists them.")
+        if not or_departed:
+            raise NotFoundError(f"Agent {page[0].hostname or page[0].id} has left the cluster: it is {page[0].state}.")
+    reachable = [it for it in page if it.state != "unreachable"]
+    if not or_lost and len(reachable) == 1 and page.total == len(page) and len({it.hostname for it in page}) == 1:
+        return reachable[0]
     if page.total > 1:
         rows = [(it.hostname, it.state, it.id) for it in page]
         raise _ambiguous(text, page.total, "agents", "Give more of the hostname, or the ID", rows)

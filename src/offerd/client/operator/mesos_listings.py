@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 from offerd.client.connection.master import MasterConnection
 from offerd.client.operator.state_records import StateRecords
 from offerd.model.errors import NotFoundError
-from offerd.model.listings.query import AGENT_STATE_WORDS, FRAMEWORK_STATE_WORDS, TASK_STATE_WORDS, Query
+from offerd.model.identifiers import natural_key
+from offerd.model.listings.query import AGENT_STATE_WORDS, FRAMEWORK_STATE_WORDS, TASK_STATE_WORDS, Query, depth_first
 from offerd.model.listings.records import AgentDetail, Amounts, FrameworkDetail, RoleRecord, TaskDetail
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import codec, ids
@@ -50,9 +51,8 @@ def _agents(records: StateRecords, query: Query) -> list[AgentDetail]:
     states = query.states(AGENT_STATE_WORDS)
     rows = (
         it
-        for it in sorted(records.agents.values(), key=lambda it: it.hostname)
-        if it.state in states
-        and query.finds(it.id, it.hostname, *(f"{name}:{value}" for name, value in it.attributes.items()))
+        for it in sorted(records.agents.values(), key=lambda it: natural_key(it.hostname))
+        if it.state in states and query.finds_agent(it.id, it.hostname, it.attributes)
     )
     return _best(rows, query, lambda it: (it.id, it.hostname))
 
@@ -81,7 +81,7 @@ def _roles(listed: list[dict[str, Any]], records: StateRecords, query: Query) ->
             share=records.share_of(_scalars(role["resources"], records)),
             frameworks=len(role["frameworks"]),
         )
-        for role in sorted(listed, key=lambda role: role["name"].split("/"))
+        for role in sorted(listed, key=lambda role: depth_first(role["name"]))
         if query.has_role(role["name"]) and query.finds(role["name"])
     ]
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 from offerd.client.operator.maintenance import MaintenanceCalls
-from offerd.client.operator.records import Reservation, Volume
 from offerd.client.operator.role_settings import RoleCalls
 from offerd.client.operator.users import UserCalls
+from offerd.model.listings.records import Reservation, Volume
 
 if TYPE_CHECKING:
     from offerd.client.cluster_events import ClusterEvent

@@ -1,6 +1,6 @@
 """The operator client's results, apart from the rows of `offerd.model.listings`. Times are Unix seconds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from msgspec import Struct, field
@@ -33,25 +33,6 @@ class Quota(Struct, frozen=True):
 
     guarantees: Amounts = field(default_factory=dict)
     limits: Amounts = field(default_factory=dict)
-
-
-class Reservation(Struct, frozen=True, kw_only=True):
-    agent_id: str
-    hostname: str
-    role: str
-    dynamic: bool  # A static reservation comes from the agent's --resources, and cannot be undone here.
-    principal: str
-    resources: Mapping[str, float | str]  # Includes the disk of volumes. Ranges and sets are text.
-
-
-class Volume(Struct, frozen=True, kw_only=True):
-    agent_id: str
-    hostname: str
-    role: str
-    id: str
-    size: float  # Megabytes.
-    path: str  # Where in a sandbox it appears.
-    shared: bool
 
 
 class Machine(Struct, frozen=True, omit_defaults=True):

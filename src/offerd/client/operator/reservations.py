@@ -1,16 +1,16 @@
 """Making reservations and volumes. The API must name resources exactly, so most changes first read the agent's."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
 from offerd.client.connection.master import MasterConnection
-from offerd.client.operator.records import Reservation, Volume
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
-from offerd.model.legacy_json import resources_json
+from offerd.model.identifiers import natural_key
+from offerd.model.listings.records import Reservation, Volume
+from offerd.model.listings.reservations import reservations_of, volumes_of
 from offerd.model.parsers import with_megabytes
-from offerd.model.resources.algebra import NOTHING, Resources, format_scalar, to_float, to_thousandths
+from offerd.model.resources.algebra import NOTHING, Resources, format_scalar, to_thousandths
 from offerd.model.resources.decoding import from_messages
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.kinds import Kind, kind_of
@@ -25,6 +25,7 @@ class _Agent(msgspec.Struct):
     id: str
     hostname: str
     reserved_resources_full: dict[str, msgspec.Raw]
+    used_resources_full: msgspec.Raw
 
 
 class _Agents(msgspec.Struct):
@@ -32,33 +33,11 @@ class _Agents(msgspec.Struct):
 
 
 async def list_reservations(master: MasterConnection, agent_id: str) -> list[Reservation]:
-    listed = []
-    for agent, resources in await _reserved(master, agent_id):
-        parts = defaultdict(list)
-        for kind, amount in resources.items():
-            parts[kind.role, kind.dynamic, kind.message().reservations[-1].principal].append((kind, amount))
-        for (role, dynamic, principal), entries in sorted(parts.items()):
-            amounts = {name: amount for name, amount in resources_json(Resources.of(entries)).items() if amount}
-            place = {"agent_id": agent.id, "hostname": agent.hostname}
-            listed.append(Reservation(**place, role=role, dynamic=dynamic, principal=principal, resources=amounts))
-    return listed
+    return [it for agent in await _agents(master, agent_id) for it in reservations_of(*_holdings(agent))]
 
 
 async def list_volumes(master: MasterConnection, agent_id: str) -> list[Volume]:
-    return [
-        Volume(
-            agent_id=agent.id,
-            hostname=agent.hostname,
-            role=kind.role,
-            id=kind.volume_id,
-            size=to_float(kind.unit),
-            path=kind.message().disk.volume.container_path,
-            shared=kind.shared,
-        )
-        for agent, resources in await _reserved(master, agent_id)
-        for kind in sorted(resources.scalars, key=lambda kind: (kind.role, kind.volume_id or ""))
-        if kind.volume_id is not None
-    ]
+    return [it for agent in await _agents(master, agent_id) for it in volumes_of(*_holdings(agent))]
 
 
 async def reserve(master: MasterConnection, agent_id: str, role: str, text: str) -> None:
@@ -152,17 +131,22 @@ def _take(held: Resources, wanted: Resources, role: str) -> Resources:
 async def _of_role(master: MasterConnection, agent_id: str, role: str, keep: Callable[[Kind], bool]) -> Resources:
     if not agent_id:
         raise InvalidError("The agent's ID is empty.")
-    [(_, resources)] = await _reserved(master, agent_id)
-    return resources.filter(lambda kind: kind.role == role and keep(kind))
+    [agent] = await _agents(master, agent_id)
+    return _parse(agent.reserved_resources_full.values()).filter(lambda kind: kind.role == role and keep(kind))
 
 
-async def _reserved(master: MasterConnection, agent_id: str) -> list[tuple[_Agent, Resources]]:
+async def _agents(master: MasterConnection, agent_id: str) -> list[_Agent]:
     agents = (await master.get_as(_Agents, "/master/slaves", {"slave_id": agent_id} if agent_id else {})).slaves
     if agent_id and not agents:
         raise NotFoundError(f"There is no agent {agent_id!r} in the cluster now.")
-    return [(agent, _parse(agent)) for agent in sorted(agents, key=lambda agent: agent.hostname)]
+    return sorted(agents, key=lambda agent: natural_key(agent.hostname))
 
 
-def _parse(agent: _Agent) -> Resources:
-    lists = agent.reserved_resources_full.values()
+def _holdings(agent: _Agent) -> tuple[str, str, Resources, Resources]:
+    """The agent's ID and hostname, what is reserved on it, and what is used."""
+    reserved = _parse(agent.reserved_resources_full.values())
+    return agent.id, agent.hostname, reserved, _parse([agent.used_resources_full]) if reserved else NOTHING
+
+
+def _parse(lists: Iterable[msgspec.Raw]) -> Resources:
     return from_messages(resource for listed in lists for resource in parse_json_list(pb.Resource, bytes(listed)))

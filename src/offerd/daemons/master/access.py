@@ -32,6 +32,7 @@ ROUTES = COMMON_ROUTES | {
     **dict.fromkeys(("/state-summary", "/frameworks", "/slaves", "/tasks", "/roles", "/offerd/why"), READ),
     **dict.fromkeys(("/offerd/usage", "/offerd/task-use"), READ),
     **{f"/offerd/{name}": READ for name in ("overview", "history", "agent-map", "offers", "requests", "roles")},
+    "/offerd/offer-holders": READ,
     **{f"/offerd/{name}{many}": READ for name in ("task", "agent", "framework") for many in ("", "s")},
     **dict.fromkeys(("/registrar(1)/registry", "GET /weights", "GET /quota"), READ),
     **dict.fromkeys(("/weights", "/quota", "/teardown", "/offerd/kill"), CHANGE),

@@ -124,6 +124,7 @@ def store_report(master: Master, report: AgentReport, then: Callable[[Master, Ag
     agent_id, agents = report.id, master.agents
     agents.advance(agent_id, AgentChange.REPORT_RECEIVED)
     master.registry.unreachable.discard(agent_id)
+    master.registry.losses.discard(agent_id)
     master.registry.agents.put(agent_id, report.info)
     identities.record_identity(master, report)
     agents.pending_pids.add(report.pid)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import structlog
 
 from offerd.master import events
+from offerd.master.agents.losses import prune_losses, record_loss, record_removal
 from offerd.master.operations.status_updates import abandon_operations
 from offerd.master.state.lifecycle import AgentChange, AgentState
 from offerd.master.state.master import Master
@@ -101,6 +102,7 @@ def give_up_on_recovered(master: Master, recovered: int) -> Iterator[None]:
 
 def remove_agent(master: Master, agent_id: bytes, hostname: str, cause: str) -> None:
     master.agents.advance(agent_id, AgentChange.REMOVED)
+    record_removal(master, agent_id, cause)
     master.registry.forget(agent_id)
     _begin_removal(master, agent_id, REMOVED, f"Agent {hostname} removed: {cause}")
 
@@ -113,6 +115,7 @@ def mark_gone(master: Master, agent_id: str) -> None:
         raise NotFoundError(f"Agent '{agent_id}' not found")
     pid = agent.pid if (agent := master.agents.get(key)) and not agent.removed else None
     master.agents.advance(key, AgentChange.MARKED_GONE)
+    record_loss(master, key, "an operator or a drain marked it gone")
     registry.forget(key)
     registry.gone.put(key, master.now())
     if pid:
@@ -141,13 +144,16 @@ def prune_registry(master: Master) -> Iterator[None]:
             if is_unchanged and (nanoseconds < too_old or newer >= settings.registry_max_agent_count):
                 master.agents.advance(agent_id, AgentChange.PRUNED)
                 master.registry.forget(agent_id)
+                master.registry.losses.discard(agent_id)
                 accounting.forget_unreachable(master, agent_id, pb.TASK_UNKNOWN, _FORGOTTEN)
             yield
+    yield from prune_losses(master, too_old)
 
 
 def _disconnect(master: Master, agent: Agent) -> None:
     log.info("agent disconnected", agent_id=ids.text(agent.id), pid=agent.pid)
     master.agents.advance(agent.id, AgentChange.LINK_CLOSED)
+    record_loss(master, agent.id, "its connection to the master closed")
     master.allocator.deactivate_agent(agent.account)
     message = f"Agent {agent.hostname} disconnected; a task whose framework does not checkpoint ends with its agent"
     for task in [task for task in agent.tasks.values() if not task.framework.info.checkpoint]:
@@ -167,10 +173,12 @@ def _mark_unreachable(master: Master, agent_id: bytes, cause: str) -> bool:
     if agent_id not in master.registry.agents or master.agents.is_in_transition(agent_id):
         return False
     master.agents.advance(agent_id, AgentChange.TIMED_OUT)
+    is_recovered = agent_id in master.agents.recovered
+    record_loss(master, agent_id, "it did not report to a new master" if is_recovered else "it stopped answering")
     master.registry.agents.discard(agent_id)
     master.registry.unreachable.put(agent_id, master.now())
     master.metrics.counts["slave_removals/reason_unhealthy"] += 1
-    master.metrics.counts["recovery_slave_removals"] += agent_id in master.agents.recovered
+    master.metrics.counts["recovery_slave_removals"] += is_recovered
     _begin_removal(master, agent_id, UNREACHABLE, cause)
     return True
 

@@ -13,7 +13,7 @@ from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.internal_pb2 import UpdateSlaveMessage
 from offerd.wire.proto.maintenance_pb2 import Schedule
 from offerd.wire.proto.quota_pb2 import QuotaConfig
-from offerd.wire.proto.registry_pb2 import AgentOwner, FrameworkOwner, RemovedFramework
+from offerd.wire.proto.registry_pb2 import AgentLoss, AgentOwner, FrameworkOwner, RemovedFramework
 
 M = TypeVar("M", bound=Message)
 
@@ -125,6 +125,7 @@ class Registry:
         self.operations = Table(store, "operations", UpdateSlaveMessage.Operations)  # See `operations.pending`.
         self.agent_owners = Table(store, "agent_owners", AgentOwner)
         self.kills = Kills(store, "kills")
+        self.losses = Table(store, "losses", AgentLoss)  # By the agent's ID. See `agents.losses`.
         self.schedule = Table(store, "schedule", Schedule)  # Its one key is SCHEDULE.
         self.down_machines = Table(store, "down_machines", pb.MachineID)  # By `machine_key`.
         # By the role's name.

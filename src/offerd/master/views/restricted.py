@@ -24,6 +24,7 @@ from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Event
+from offerd.wire.proto.registry_pb2 import AgentLoss
 
 VIEW_ACTIONS = ("view_frameworks", "view_tasks", "view_executors", "view_roles", "get_quotas")
 # Attributes that say nothing of any one framework, task or role.
@@ -83,10 +84,10 @@ class RestrictedMaster(Master):
         return visible
 
     def sees_framework(self, info: pb.FrameworkInfo) -> bool:
-        return self.permits.allow("view_frameworks", info.user, info.principal)
+        return _sees_framework(self.permits, info)
 
     def sees_tasks_of(self, info: pb.FrameworkInfo, user: bytes) -> bool:
-        return self.permits.allow("view_tasks", user.decode(errors="replace") or info.user, info.principal)
+        return _sees_tasks(self.permits, info, user)
 
     def sees_executors_of(self, info: pb.FrameworkInfo, user: bytes | None) -> bool:
         return self.permits.allow("view_executors", (user or b"").decode(errors="replace") or info.user, info.principal)
@@ -138,6 +139,7 @@ class RestrictedMaster(Master):
 class _RestrictedRegistry:
     def __init__(self, registry: Registry, permits: Permits) -> None:
         self._registry, self._permits, self.agents = registry, permits, _RestrictedAgents(registry.agents, permits)
+        self.losses = _RestrictedLosses(registry.losses, permits)
         vars(self).update({name: getattr(registry, name) for name in _PUBLIC_TABLES})
 
     @property
@@ -158,6 +160,31 @@ class _RestrictedAgents(Table[pb.AgentInfo]):
 
     def __getitem__(self, key: bytes) -> pb.AgentInfo:
         return visible_info(self._permits, self._table[key])
+
+
+class _RestrictedLosses(Table[AgentLoss]):
+    def __init__(self, table: Table[AgentLoss], permits: Permits) -> None:
+        self._table, self._permits, self.encoded = table, permits, table.encoded
+
+    def __getitem__(self, key: bytes) -> AgentLoss:
+        loss, permits = self._table[key], self._permits
+        visible = [
+            AgentLoss.Work(framework=it.framework, tasks=tasks)
+            for it in loss.work
+            if _sees_framework(permits, it.framework)
+            and (tasks := [task for task in it.tasks if _sees_tasks(permits, it.framework, task.user)])
+        ]
+        del loss.work[:]
+        loss.work.extend(visible)
+        return loss
+
+
+def _sees_framework(permits: Permits, info: pb.FrameworkInfo) -> bool:
+    return permits.allow("view_frameworks", info.user, info.principal)
+
+
+def _sees_tasks(permits: Permits, info: pb.FrameworkInfo, user: bytes) -> bool:
+    return permits.allow("view_tasks", user.decode(errors="replace") or info.user, info.principal)
 
 
 class _RestrictedAllocator:
@@ -204,8 +231,8 @@ class _RestrictedAllocator:
         role = self._allocator.role_view(name)
         quota = role.quota if self._permits.allow("get_quotas", name) else Quota()
         frameworks = [it for it in role.frameworks if self._sees_framework(it.id)]
-        at_limits = {it: full for it, full in role.at_limits.items() if not self._names_hidden({"at_role": it})}
-        return replace(role, quota=quota, frameworks=frameworks, at_limits=at_limits)
+        held_by = [it for it in role.held_by if not self._names_hidden({"at_role": it.role})]
+        return replace(role, quota=quota, frameworks=frameworks, held_by=held_by)
 
 
 class RestrictedStream:

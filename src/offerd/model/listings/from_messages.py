@@ -1,6 +1,9 @@
 """The records of a task and of its statuses, made from their protobuf messages."""
 
+from typing import Any
+
 from offerd.model.legacy_json import quantities_json, resources_json
+from offerd.model.listings.jobs import FRAMEWORK_PREFIX
 from offerd.model.listings.records import ContainerId, Label, StatusRecord, TaskDetail
 from offerd.model.resources.decoding import from_messages
 from offerd.model.tasks import TASK_STATE_NAMES, container_of, sandbox_of
@@ -27,6 +30,7 @@ def task_detail(
         updated=statuses[-1].time if statuses else None,
         healthy=statuses[-1].healthy if statuses else None,
         message=statuses[-1].message if statuses else "",
+        **work_of(task.framework_id.value, task.task_id.value, task.name),
         executor_id=task.executor_id.value or None,
         labels=[Label(it.key, it.value) for it in task.labels.labels],
         image=task.container.docker.image or task.container.mesos.image.docker.name or None,
@@ -36,6 +40,14 @@ def task_detail(
         sandbox=sandbox_of(task),
         container_id=None if container is None else _container_id(container),
     )
+
+
+def work_of(framework_id: str, task_id: str, name: str) -> dict[str, Any]:
+    """The `job` or `service` of a task. The jobs framework begins a task's ID with `NAME-JOB.` or with `SERVICE.`."""
+    if not framework_id.startswith(FRAMEWORK_PREFIX):
+        return {}
+    start = task_id.partition(".")[0]
+    return {"service": name} if start == name else {"job": start.rpartition("-")[2]}
 
 
 def status_record(status: pb.TaskStatus) -> StatusRecord:

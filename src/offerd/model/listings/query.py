@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 
 from offerd.model.errors import InvalidError
-from offerd.model.identifiers import is_start_of
-from offerd.model.listings.records import AGENT_STATES, FRAMEWORK_STATES
+from offerd.model.identifiers import is_start_of, natural_key
+from offerd.model.listings.records import AGENT_STATES, DEPARTED_STATES, FRAMEWORK_STATES
 from offerd.model.roles import is_within
 from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire import ids
@@ -22,7 +22,7 @@ TASK_STATE_WORDS = {
     "ended": TERMINAL_TASK_STATES,
     **{name.removeprefix("TASK_").lower(): {state} for state, name in TASK_STATE_NAMES.items()},
 }
-AGENT_STATE_WORDS = {state: [state] for state in AGENT_STATES}
+AGENT_STATE_WORDS = {state: [state] for state in (*AGENT_STATES, *DEPARTED_STATES)}
 FRAMEWORK_STATE_WORDS = {
     "live": [state for state in FRAMEWORK_STATES if state != "completed"],
     **{state: [state] for state in FRAMEWORK_STATES},
@@ -39,7 +39,9 @@ class Query:
     framework: bytes = b""
     agent: bytes = b""
     role: str = ""
+    user: str = ""  # A framework's principal or, if it has none, its Unix account.
     state: str = ""
+    left_within: int = 0  # Without a `state`, agents that have left the cluster count for so many seconds.
     sort: str = ""
     search: str = ""  # In lower case.
     match: str = ""
@@ -61,7 +63,9 @@ class Query:
             framework=key("framework"),
             agent=key("agent"),
             role=fields.get("role", ""),
+            user=fields.get("user", ""),
             state=fields.get("state", ""),
+            left_within=number("left_within", 0),
             sort=fields.get("sort", ""),
             search=fields.get("search", "").strip().lower(),
             match=fields.get("match", ""),
@@ -80,6 +84,18 @@ class Query:
     def finds(self, *texts: str) -> bool:
         return self.search in "\n".join(texts).lower()
 
+    def has_user(self, principal: str | None, account: str) -> bool:
+        return self.user in ("", principal or account)
+
+    def finds_agent(self, agent_id: str, hostname: str, attributes: Mapping[str, object]) -> bool:
+        """A search for `name:value` takes the whole value, so that `rack:r1` does not find `rack:r10`."""
+        pairs = [f"{name}:{value}".lower() for name, value in attributes.items()]
+        if ":" not in self.search:
+            return self.finds(agent_id, hostname, *pairs)
+        has_value = not self.search.endswith(":")
+        matches = (it == self.search if has_value else it.startswith(self.search) for it in pairs)
+        return any(matches) or self.finds(agent_id, hostname)
+
     def rank(self, key: str, name: str) -> int:
         """How well `match` names the item with this ID and name. Higher is better, and zero is no match."""
         text = self.match
@@ -89,3 +105,8 @@ class Query:
 
     def cut(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.offset : self.offset + self.limit]
+
+
+def depth_first(role: str) -> list[tuple[str, str]]:
+    """A key that sorts a role right before the roles below it."""
+    return [(natural_key(part), part) for part in role.split("/")]

@@ -14,6 +14,8 @@ Amounts: TypeAlias = Mapping[str, float]  # Scalar resources by name. Mem and di
 LIVE_STATES = ("TASK_STAGING", "TASK_STARTING", "TASK_RUNNING", "TASK_KILLING", "TASK_UNREACHABLE", "TASK_UNKNOWN")
 USAGE_GROUPS = ("role", "user", "framework", "day")
 AGENT_STATES = ("active", "deactivated", "draining", "drained", "disconnected", "recovering", "unreachable")
+DEPARTED_STATES = ("gone", "removed")  # Of agents that are listed only on request.
+RECENTLY = 86400  # For so many seconds, the command line lists agents that have left.
 FRAMEWORK_STATES = ("active", "inactive", "disconnected", "recovered", "completed")
 
 
@@ -24,7 +26,7 @@ class TaskRecord(Struct, frozen=True, kw_only=True):
     framework_id: str
     framework_name: str
     agent_id: str
-    hostname: str | None  # None once the agent has left.
+    hostname: str | None  # None once the master has forgotten the agent.
     role: str
     user: str
     resources: Amounts
@@ -32,6 +34,9 @@ class TaskRecord(Struct, frozen=True, kw_only=True):
     updated: float | None
     healthy: bool | None
     message: str | None
+    ports: str | None = None  # Such as `[31000-31001]`.
+    job: str | None = None  # The ID of the job that it belongs to.
+    service: str | None = None  # The name of its service.
 
     @property
     def ended(self) -> bool:
@@ -52,7 +57,7 @@ class ContainerId(Struct, frozen=True, omit_defaults=True):
     parent: "ContainerId | None" = None
 
 
-class Label(Struct, frozen=True):
+class Label(Struct, frozen=True, order=True):
     key: str
     value: str = ""
 
@@ -61,7 +66,6 @@ class TaskDetail(TaskRecord, frozen=True, kw_only=True):
     executor_id: str | None
     labels: list[Label]
     image: str | None
-    ports: str | None  # Such as `[31000-31001]`.
     statuses: list[StatusRecord]  # The oldest is first.
     agent_url: str | None
     sandbox: str  # The path under which its agent serves its files.
@@ -90,12 +94,54 @@ class DrainBlocker(Struct, frozen=True, kw_only=True):
     notice_ends: float | None = None  # Set while the drain kills nothing yet, and waits for these tasks to move.
 
 
+class LostTask(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    framework_id: str
+    framework_name: str
+    job: str | None = None
+    service: str | None = None
+
+
+class Loss(Struct, frozen=True, kw_only=True):
+    """When the master first missed an agent, and what ran there at that time."""
+
+    time: float
+    cause: str
+    task_count: int | None  # None if the agent had not reported to the master that missed it.
+    tasks: list[LostTask]  # The first 100, without those that the reader may not view.
+
+
+class Reservation(Struct, frozen=True, kw_only=True):
+    agent_id: str
+    hostname: str
+    role: str
+    dynamic: bool  # A static reservation comes from the agent's --resources, and cannot be undone here.
+    principal: str
+    resources: Mapping[str, float | str]  # Includes the disk of volumes. Ranges and sets are text.
+    used: Mapping[str, float | str]  # The part that tasks have.
+    labels: list[Label]
+
+
+class Volume(Struct, frozen=True, kw_only=True):
+    agent_id: str
+    hostname: str
+    role: str
+    id: str
+    size: float  # Megabytes.
+    path: str  # Where in a sandbox it appears.
+    shared: bool
+    in_use: bool  # Whether a task has it.
+    labels: list[Label]  # Those of its reservation.
+
+
 class AgentRecord(Struct, frozen=True, kw_only=True):
     id: str
     hostname: str
-    state: str  # One of `AGENT_STATES`.
+    state: str  # One of `AGENT_STATES` and `DEPARTED_STATES`.
     url: str | None
-    version: str | None
+    version: str | None  # Of Mesos's protocol.
+    offerd_version: str | None = None  # None for an agent of Mesos, or of offerd 0.1.0.
     attributes: Mapping[str, str | float]
     total: Amounts
     used: Amounts
@@ -103,6 +149,7 @@ class AgentRecord(Struct, frozen=True, kw_only=True):
     tasks: int  # A task counts until its terminal update is acknowledged.
     registered: float | None
     waiting_for: Sequence[DrainBlocker] = ()  # Empty unless the agent is draining.
+    loss: Loss | None = None
 
 
 class AgentDetail(AgentRecord, frozen=True, kw_only=True):
@@ -142,6 +189,15 @@ class FrameworkDetail(FrameworkRecord, frozen=True, kw_only=True):
     failover_timeout: float
 
 
+class HoldingLimit(Struct, frozen=True):
+    """A limit that leaves a role too little for its next task."""
+
+    role: str  # Whose limit it is: the role's own, or that of one above it.
+    resource: str
+    limit: float
+    consumed: float  # By that role.
+
+
 class RoleRecord(Struct, frozen=True, kw_only=True):
     """A role. Its amounts include those of the roles below it."""
 
@@ -156,6 +212,7 @@ class RoleRecord(Struct, frozen=True, kw_only=True):
     share: float  # The largest fraction that it holds of any resource of the cluster.
     frameworks: int
     max_run_time: float | None = None  # Its own, in seconds. Those of the roles above it hold too.
+    held_by: Sequence[HoldingLimit] = ()
 
 
 def as_json(record: Struct, **more: object) -> dict[str, Any]:

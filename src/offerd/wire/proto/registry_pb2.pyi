@@ -373,3 +373,98 @@ class AgentOwner(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AgentOwner: _TypeAlias = AgentOwner  # noqa: Y015
+
+@_typing.final
+class AgentLoss(_message.Message):
+    """offerd: stored under the ID of an agent that is disconnected, unreachable, gone or removed. See
+    offerd.master.agents.losses.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Task(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ID_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        USER_FIELD_NUMBER: _builtins.int
+        id: _builtins.bytes
+        """A TaskID."""
+        name: _builtins.str
+        user: _builtins.bytes
+        """Empty if it ran as its framework's user."""
+        def __init__(
+            self,
+            *,
+            id: _builtins.bytes | None = ...,
+            name: _builtins.str | None = ...,
+            user: _builtins.bytes | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "name", b"name", "user", b"user"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "name", b"name", "user", b"user"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Work(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        FRAMEWORK_FIELD_NUMBER: _builtins.int
+        TASKS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def framework(self) -> _mesos_pb2.FrameworkInfo:
+            """Only its ID, name, user and principal."""
+
+        @_builtins.property
+        def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___AgentLoss.Task]: ...
+        def __init__(
+            self,
+            *,
+            framework: _mesos_pb2.FrameworkInfo | None = ...,
+            tasks: _abc.Iterable[Global___AgentLoss.Task] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "tasks", b"tasks"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    INFO_FIELD_NUMBER: _builtins.int
+    TIMESTAMP_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    TASK_COUNT_FIELD_NUMBER: _builtins.int
+    WORK_FIELD_NUMBER: _builtins.int
+    OFFERD_VERSION_FIELD_NUMBER: _builtins.int
+    cause: _builtins.str
+    task_count: _builtins.int
+    """Not set if the agent had not reported to the master that lost it."""
+    offerd_version: _builtins.str
+    @_builtins.property
+    def info(self) -> _mesos_pb2.AgentInfo:
+        """Without its resources."""
+
+    @_builtins.property
+    def timestamp(self) -> _mesos_pb2.TimeInfo: ...
+    @_builtins.property
+    def work(self) -> _containers.RepeatedCompositeFieldContainer[Global___AgentLoss.Work]:
+        """The first few of those tasks."""
+
+    def __init__(
+        self,
+        *,
+        info: _mesos_pb2.AgentInfo | None = ...,
+        timestamp: _mesos_pb2.TimeInfo | None = ...,
+        cause: _builtins.str | None = ...,
+        task_count: _builtins.int | None = ...,
+        work: _abc.Iterable[Global___AgentLoss.Work] | None = ...,
+        offerd_version: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "info", b"info", "offerd_version", b"offerd_version", "task_count", b"task_count", "timestamp", b"timestamp"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "info", b"info", "offerd_version", b"offerd_version", "task_count", b"task_count", "timestamp", b"timestamp", "work", b"work"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AgentLoss: _TypeAlias = AgentLoss  # noqa: Y015

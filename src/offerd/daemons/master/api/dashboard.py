@@ -15,8 +15,9 @@ from offerd.daemons.master.api.operator import when_durable
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
-from offerd.master.views.paged import agents, frameworks, tasks
-from offerd.master.views.paged.overview import UsageHistory, overview, roles
+from offerd.master.views.paged import agents, frameworks, tasks, waiting
+from offerd.master.views.paged.overview import UsageHistory, overview
+from offerd.master.views.paged.roles import roles
 from offerd.master.views.usage import usage
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.listings.query import Query
@@ -60,7 +61,8 @@ def add_dashboard(master: Master, shell: Shell, flags: MasterFlags, access: Mast
         "frameworks": lambda master, fields: frameworks.frameworks(master, Query.of(fields)),
         "framework": lambda master, fields: frameworks.framework(master, query_by_id(fields)),
         "offers": lambda master, fields: frameworks.offers(master, Query.of(fields)),
-        "requests": lambda master, fields: frameworks.requests(master, Query.of(fields)),
+        "offer-holders": lambda master, fields: frameworks.offer_holders(master, Query.of(fields)),
+        "requests": lambda master, fields: waiting.requests(master, Query.of(fields)),
         "roles": lambda master, fields: roles(master, Query.of(fields)),
         "usage": usage,
     }

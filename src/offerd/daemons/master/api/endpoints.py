@@ -22,7 +22,7 @@ from offerd.master.state.master import Master
 from offerd.master.tasks.kills import send_kill
 from offerd.master.views import legacy
 from offerd.master.views.metrics import metrics
-from offerd.master.views.paged.frameworks import why
+from offerd.master.views.paged.waiting import why
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
 from offerd.model.metrics import Samples
 from offerd.model.parsers import number

@@ -1,19 +1,19 @@
-"""Frameworks, the offers that they hold, their requests that wait, and why they get no offers."""
+"""Frameworks, and the offers that they hold."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from math import inf
-from operator import attrgetter
 
-from offerd.allocator import Client, Offer, Request
+from offerd.allocator import Offer
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Dropped, Framework
-from offerd.master.views.paging import best_matches, gather, keep, page
+from offerd.master.views.paging import best_matches, keep, page
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
 from offerd.model.legacy_json import Json, labels_json, quantities_json
 from offerd.model.listings.query import FRAMEWORK_STATE_WORDS, Query
 from offerd.model.listings.records import FrameworkRecord, as_json
+from offerd.model.resources.algebra import Resources
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import ids
 from offerd.wire.steps import Pieces, Steps
@@ -26,6 +26,7 @@ def frameworks(master: Master, query: Query) -> Pieces:
     def passes(it: Framework) -> bool:
         return (
             state_of(it) in states
+            and query.has_user(it.info.principal, it.info.user)
             and (not query.role or any(map(query.has_role, it.roles)))
             and (not query.search or query.finds(ids.text(it.id), it.info.name))
         )
@@ -50,40 +51,30 @@ def framework(master: Master, query: Query) -> Json:
 
 def offers(master: Master, query: Query) -> Pieces:
     """List the outstanding offers, the oldest first."""
-    holders = {it.account for it in _live(master, query)}
-
-    def passes(offer: Offer) -> bool:
-        return offer.framework in holders and query.agent in (b"", offer.agent.id) and query.has_role(offer.role)
-
-    chosen = yield from keep(list(master.offers.values()), passes)
-    rows = (_offer(master, offer) for offer in query.cut(chosen) if offer.open)
-    yield from page("offers", len(chosen), rows)
+    chosen = yield from _offers(master, query)
+    yield from page("offers", len(chosen), (_offer(master, offer) for offer in query.cut(chosen) if offer.open))
 
 
-def requests(master: Master, query: Query) -> Pieces:
-    chosen = yield from waiting_requests(master, query)
-    rows = (_wait(master, it) for it in query.cut(chosen) if _still_waits(it))
-    yield from page("requests", len(chosen), rows)
+def offer_holders(master: Master, query: Query) -> Pieces:
+    """Sum up the outstanding offers by framework. The holder of the oldest comes first."""
+    held = defaultdict(list)
+    for offer in (yield from _offers(master, query)):
+        held[offer.framework].append(offer)
+    yield from page("holders", len(held), map(partial(_holder, master), query.cut(list(held.values()))))
 
 
-def waiting_requests(master: Master, query: Query) -> Steps[list[Request | Client]]:
-    """List the requests that wait, and then each role of the frameworks that do nothing but decline."""
-    chosen: list[Request | Client] = []
-    declining: list[Client] = []
-    for account in (yield from gather(_live(master, query), partial(map, attrgetter("account")))):
-        chosen += yield from keep(account.requests, lambda it: it.missing and query.has_role(it.client.role.name))
-        if account.declines and account.active and not any(it.missing for it in account.requests):
-            clients = list(account.clients.values())
-            declining += yield from keep(clients, lambda it: _still_waits(it) and query.has_role(it.role.name))
-    return [*chosen, *declining]
+def _offers(master: Master, query: Query) -> Steps[list[Offer]]:
+    holders = {it.account for it in live_frameworks(master, query)}
 
+    def passes(it: Offer) -> bool:
+        return (
+            it.framework in holders
+            and query.agent in (b"", it.agent.id)
+            and query.has_role(it.role)
+            and (not query.search or query.finds(it.framework.name, it.role, it.agent.owner.hostname))
+        )
 
-def _still_waits(subject: Request | Client) -> bool:
-    if isinstance(subject, Request):
-        return bool(subject.missing) and not subject.replaced
-    account, role = subject.framework, subject.role.name
-    takes_offers = account.clients.get(role) is subject and role not in account.suppressed_roles
-    return takes_offers and not subject.allocations
+    return keep(list(master.offers.values()), passes)
 
 
 def state_of(framework: Framework) -> str:
@@ -101,8 +92,10 @@ def task_counts(master: Master, framework: Framework) -> Iterator[tuple[str, int
         yield from ((name, counts[state]) for state, name in TASK_STATE_NAMES.items() if counts.get(state))
 
 
-def _live(master: Master, query: Query) -> list[Framework]:
-    return [it for it in master.frameworks.values() if query.framework in (b"", it.id)]
+def live_frameworks(master: Master, query: Query) -> list[Framework]:
+    """Those that the query's `framework` and `user` select."""
+    chosen = (it for it in master.frameworks.values() if query.framework in (b"", it.id))
+    return [it for it in chosen if not query.user or query.has_user(it.info.principal, it.info.user)]
 
 
 def _row(master: Master, framework: Framework) -> Json:
@@ -143,39 +136,14 @@ def _offer(master: Master, offer: Offer) -> Json:
     }
 
 
-def _wait(master: Master, subject: Request | Client) -> Json:
-    client = subject.client if isinstance(subject, Request) else subject
-    account = client.framework
-    row = {"framework_id": ids.text(account.id), "framework_name": account.name, "role": client.role.name}
-    details = _request(subject) if isinstance(subject, Request) else {"declines": account.declines}
-    return row | details | master.allocator.why_request(subject)
-
-
-def _request(request: Request) -> Json:
+def _holder(master: Master, held: list[Offer]) -> Json:
+    oldest = held[0]
     return {
-        "name": request.name,
-        "count": request.count,
-        "missing": request.missing,
-        "together": request.is_gang,
-        "resources": quantities_json(request.slot.resources.quantities),
-        "constraints": [constraint.text for constraint in request.constraints],
-        "time_limit": request.time_limit if request.time_limit < inf else None,
-        "priority": request.priority,
-        "preemptible": request.preemptible,
+        "framework_id": ids.text(oldest.framework.id),
+        "framework_name": oldest.framework.name,
+        "roles": sorted({it.role for it in held}),
+        "offers": len(held),
+        "agents": len({it.agent for it in held}),
+        "resources": quantities_json(Resources.sum(it.resources for it in held).quantities),
+        "age": master.clock.monotonic() - oldest.made,
     }
-
-
-def why(master: Master, name: str, request: str | None = None) -> Json:
-    """Explain why frameworks of this ID or name, or a role, get no offers. `request` narrows that to one request."""
-    by_id = master.frameworks.get(ids.encode(name))
-    frameworks = [by_id] if by_id else [it for it in master.frameworks.values() if it.info.name == name]
-    subjects = [
-        {"kind": "framework", "id": framework.info.id.value, "name": framework.info.name}
-        | master.allocator.why_framework(framework.account, request)
-        for framework in frameworks
-    ]
-    if not by_id and name in master.allocator.role_names():
-        subjects.append({"kind": "role", "name": name} | master.allocator.why_role(name))
-    if not subjects:
-        raise NotFoundError(f"No framework or role is called {name!r}. A role is known once it is used or configured.")
-    return {"subjects": subjects}

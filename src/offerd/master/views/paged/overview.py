@@ -1,8 +1,7 @@
-"""The cluster as a whole: its roles, its totals, and its use over time."""
+"""The cluster as a whole: its totals, and its use over time."""
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -10,48 +9,17 @@ import msgspec
 
 from offerd.master.state.master import Master
 from offerd.master.views.paged.agents import count_by_state
-from offerd.master.views.paged.frameworks import state_of, task_counts, waiting_requests
-from offerd.master.views.paging import keep, page
-from offerd.model.legacy_json import Json, quantities_json
+from offerd.master.views.paged.frameworks import state_of, task_counts
+from offerd.master.views.paged.waiting import waiting_requests
+from offerd.model.legacy_json import quantities_json
 from offerd.model.listings.query import Query
-from offerd.model.listings.records import RoleRecord, as_json
-from offerd.model.parsers import NANOSECONDS
 from offerd.wire.json.pieces import batches, json_list, json_object
-from offerd.wire.proto.quota_pb2 import QuotaConfig
 from offerd.wire.steps import Pieces
 
 SAMPLE_SECONDS = 5
 SAMPLES_KEPT = 720  # An hour of samples, and a day of their means.
 SAMPLES_IN_A_MEAN = 24
 MAX_RESOURCES = 16  # Agents may make up any number of names.
-
-
-def roles(master: Master, query: Query) -> Pieces:
-    """List the tree of roles, depth first: a parent comes right before its children."""
-    names = yield from keep(master.allocator.role_names(), lambda name: query.has_role(name) and query.finds(name))
-    names.sort(key=lambda name: name.replace("/", " "))  # No name has a space, and all that one has sorts after it.
-    cluster = quantities_json(master.allocator.totals().total)
-    yield from page(
-        "roles", len(names), map(partial(_role, master, master.registry.quotas), query.cut(names)), cluster=cluster
-    )
-
-
-def _role(master: Master, configs: Mapping[bytes, QuotaConfig], name: str) -> Json:
-    role, config = master.allocator.role_view(name), configs.get(name.encode())
-    row = RoleRecord(
-        name=name,
-        weight=role.weight,
-        guarantee=quantities_json(role.quota.guarantees),
-        limit=quantities_json(role.quota.limits),
-        consumed=quantities_json(role.consumed),
-        used=quantities_json(role.granted.used),
-        offered=quantities_json(role.granted.offered),
-        reserved=quantities_json(role.reserved),
-        share=role.granted.share,
-        frameworks=len(role.frameworks),
-        max_run_time=config.max_run_time.nanoseconds / NANOSECONDS or None if config else None,
-    )
-    return as_json(row, depth=name.count("/"), weighted_share=role.share, at_limits=role.at_limits)
 
 
 def overview(master: Master, about: Mapping[str, object]) -> Pieces:

@@ -13,11 +13,12 @@ from typing import NamedTuple
 from offerd.master.state.master import Master
 from offerd.master.state.records import Dropped, Framework, Task, TaskListing
 from offerd.master.views.paged.frameworks import sees_task_counts
+from offerd.master.views.paged.losses import hostname_of
 from offerd.master.views.paging import ITEMS_PER_STEP, best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
-from offerd.model.legacy_json import labels_json, quantities_json
-from offerd.model.listings.from_messages import task_detail
+from offerd.model.legacy_json import labels_json, quantities_json, resources_json
+from offerd.model.listings.from_messages import task_detail, work_of
 from offerd.model.listings.query import TASK_STATE_WORDS, Query
 from offerd.model.listings.records import TaskRecord, as_json
 from offerd.model.resources.decoding import decode_entry, from_entries
@@ -54,7 +55,7 @@ def task(master: Master, query: Query) -> Pieces:
         mend_text(pb.Task.FromString(listing.encoded)),
         framework_name=framework.info.name,
         framework_user=framework.info.user,
-        hostname=agent.hostname if agent else None,
+        hostname=hostname_of(master, record.agent_id),
         agent_url=f"{master.settings.agent_scheme}://{address_of(agent.pid)}" if agent else None,
     )
     yield from json_object(as_json(detail, labels=labels_json(record.labels)))  # These omit a value that is not set.
@@ -70,15 +71,17 @@ def find(master: Master, query: Query) -> Steps[tuple[Framework, TaskListing]]:
 
 def _frameworks(master: Master, query: Query) -> list[Framework]:
     if query.framework:
-        return [it] if (it := master.framework(query.framework)) else []
-    return [*master.frameworks.values(), *master.completed_frameworks.values()]
+        chosen = [it] if (it := master.framework(query.framework)) else []
+    else:
+        chosen = [*master.frameworks.values(), *master.completed_frameworks.values()]
+    return [it for it in chosen if query.has_user(it.info.principal, it.info.user)] if query.user else chosen
 
 
 def _dropped(master: Master, query: Query) -> Steps[Dropped]:
-    """Count the ended tasks that have been dropped. Only a query's framework and states can narrow that down."""
+    """Count the ended tasks that have been dropped. Only a query's framework, user and states narrow that down."""
     if not query.states(TASK_STATE_WORDS) & TERMINAL_TASK_STATES:
         return Dropped()
-    dropped = Dropped() if query.framework else master.completed_frameworks.dropped_tasks
+    dropped = Dropped() if query.framework or query.user else master.completed_frameworks.dropped_tasks
     for framework in (yield from keep(_frameworks(master, query), partial(sees_task_counts, master))):
         dropped = dropped.plus(framework.completed_tasks.dropped, framework.completed_tasks.dropped_failures)
     return dropped
@@ -171,23 +174,26 @@ def _newest(groups: Sequence[_Group], skipped: int, count: int) -> Steps[list[tu
 
 def _row(master: Master, framework: Framework, listing: TaskListing) -> TaskRecord:
     record = _parse(listing)
-    statuses, agent = record.statuses, master.agents.get(record.agent_id)
+    task_id, name = _id_and_name(listing)
+    statuses, resources = record.statuses, from_entries(map(decode_entry, record.resources))
     first, last = (views.TaskStatus.FromString(statuses[it] if statuses else b"") for it in (0, -1))
     return TaskRecord(
-        id=ids.text(record.task_id),
-        name=record.name.decode(errors="replace"),
+        id=task_id,
+        name=name,
         state=TASK_STATE_NAMES[record.state],
         framework_id=ids.text(framework.id),
         framework_name=framework.info.name,
         agent_id=ids.text(record.agent_id),
-        hostname=agent.hostname if agent else None,
+        hostname=hostname_of(master, record.agent_id),
         role=_role(record),
         user=record.user.decode(errors="replace") or framework.info.user,
-        resources=quantities_json(from_entries(map(decode_entry, record.resources)).quantities),
+        resources=quantities_json(resources.quantities),
         started=first.timestamp or None,
         updated=last.timestamp or None,
         healthy=last.healthy if last.HasField("healthy") else None,
         message=mend_text(last).message,
+        ports=resources_json(resources).get("ports") if resources.members else None,
+        **work_of(ids.text(framework.id), task_id, name),
     )
 
 
