@@ -2,8 +2,8 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { amount, amounts, duration, moment, number, percent } from "./format.js";
-import { here } from "./route.js";
+import { amount, amounts, counted, duration, moment, number, percent } from "./format.js";
+import { changed, here } from "./route.js";
 import { taskCard } from "./tasks.js";
 import { requestList, whyCard } from "./waiting.js";
 import {
@@ -16,6 +16,7 @@ import {
   choice,
   facts,
   filters,
+  finder,
   frameworkLink,
   heading,
   labels,
@@ -25,7 +26,6 @@ import {
   panel,
   picked,
   roleLink,
-  searchBox,
   table,
   tally,
   titled,
@@ -42,12 +42,16 @@ export function frameworks(scope) {
     ["State", (row) => badge(row.state)],
     ["Roles", (row) => roleLinks(row.roles, MAX_ROLES), "wide"],
     ["User", (row) => h("span.name", row.user), "wide"],
-    ["Share", (row) => h("span.share", bar(row.share, 0, 1), percent(row.share))],
-    ["CPUs", (row) => some(row.used.cpus), "right"],
-    ["Memory", (row) => (row.used.mem ? amount("mem", row.used.mem) : muted("–")), "right"],
+    ["Share", (row) => h("span.share", bar(row.share, 0, 1), percent(row.share)), "wide"],
+    ["CPUs", (row) => some(row.used.cpus), "right.wide"],
+    ["Memory", (row) => (row.used.mem ? amount("mem", row.used.mem) : muted("–")), "right.wide"],
     ["Running", (row) => some(row.tasks.TASK_RUNNING), "right"],
     ["Failed", (row) => some(row.tasks.TASK_FAILED), "right.wide"],
-    ["Offers", (row) => (row.offers ? link("offers", { framework: row.id }, number(row.offers)) : muted("–")), "right"],
+    [
+      "Offers",
+      (row) => (row.offers ? link("offers", { framework: row.id }, number(row.offers)) : muted("–")),
+      "right.wide",
+    ],
     [
       "Waiting",
       (row) => (row.requests ? link("waiting", { framework: row.id }, number(row.requests)) : muted("–")),
@@ -55,14 +59,10 @@ export function frameworks(scope) {
     ],
     ["Subscribed", (row) => ago(row.registered), "right.wide"],
   ];
-  const fields = () => picked("search", "state", "role");
+  const fields = () => picked("search", "user", "state", "role");
   const none = () =>
     Object.values(fields()).some(Boolean) ? "No framework matches." : "No framework has subscribed. Try offerd run.";
-  const tools = [
-    searchBox(scope, "Search name or ID"),
-    choice(scope, "State", "state", STATES),
-    filters(scope, "role"),
-  ];
+  const tools = [finder(scope, "Search name or ID"), choice(scope, "State", "state", STATES), filters(scope, "role")];
   return [
     heading("Frameworks"),
     card("", tools, list(scope, "frameworks", { fields, none, draw: (rows) => table("Frameworks", columns, rows) })),
@@ -116,24 +116,44 @@ export function framework(scope, { id }) {
   ];
 }
 
+/** One row for each framework, since one may have an offer of every agent. A filter shows the offers themselves too. */
 export function offers(scope) {
   const names = ["framework", "agent", "role"];
+  const fields = () => picked(...names, "search", "user");
+  const columns = [
+    ["Held by", frameworkLink],
+    ["Roles", (row) => roleLinks(row.roles, MAX_ROLES), "wide"],
+    [
+      "Offers",
+      (row) => h("a", { href: changed({ framework: row.framework_id, page: "" }) }, counted(row.offers, "offer")),
+    ],
+    ["Agents", (row) => number(row.agents), "right.wide"],
+    ["Resources", (row) => amounts(row.resources), "wide"],
+    ["Oldest", (row) => duration(row.age), "right"],
+  ];
+  const holders = list(scope, "holders", {
+    fields,
+    load: (asked) => get("offer-holders", asked),
+    none: () => (Object.values(fields()).some(Boolean) ? "No offer matches." : "No offer is open."),
+    draw: (rows) => table("Holders of offers", columns, rows),
+  });
+  const each = card("Each offer", null, offerList(scope, fields, 50));
+  const follow = () => (each.hidden = !Object.values(picked(...names, "search")).some(Boolean));
+  scope.onChange(follow);
+  follow();
   return [
-    heading("Offers", muted("What frameworks hold and have not answered, longest first."), filters(scope, ...names)),
-    card(
-      "",
-      null,
-      offerList(scope, () => picked(...names), 50),
-    ),
+    heading("Offers", muted("What frameworks hold and have not answered, longest first.")),
+    card("", [finder(scope, "Search framework, role or agent"), filters(scope, ...names)], holders),
+    each,
   ];
 }
 
 export function offerList(scope, fields, size) {
   const columns = [
-    here().view !== "framework" && ["Held by", frameworkLink],
+    here().view !== "framework" && ["Held by", frameworkLink, here().view === "offers" ? "wide" : ""],
     ["Role", (row) => roleLink(row.role), "wide"],
     here().view !== "agent" && ["Agent", agentLink],
-    ["Resources", (row) => amounts(row.resources)],
+    ["Resources", (row) => h("div.wrapped", amounts(row.resources))],
     ["For request", (row) => (row.request ? h("span.name", row.request) : muted("–")), "wide"],
     ["Held for", (row) => duration(row.age), "right"],
   ];

@@ -1,12 +1,13 @@
 // The first page: counts, use over time, and what waits.
 
+import { lostAgents } from "./agents.js";
 import { get } from "./api.js";
 import { chart } from "./chart.js";
 import { h, patch } from "./dom.js";
 import { amount, counted, duration, number, own, percent, resourceNames, resourceTitle, sum } from "./format.js";
 import { QUOTA_MARKS, roleSummary } from "./roles.js";
 import { here, href } from "./route.js";
-import { requestList } from "./waiting.js";
+import { requestSummary } from "./waiting.js";
 import { card, choice, heading, legend, muted, panel, problem, tally } from "./widgets.js";
 
 const SPANS = [
@@ -27,12 +28,13 @@ export function overview(scope) {
       about,
       `offerd ${cluster.version} on ${cluster.hostname}, leading for ${duration(cluster.time - cluster.elected)}`,
     );
-    return tiles(cluster);
+    return [nextStep(cluster), tiles(cluster)];
   };
   const more = (view, text) => h("a", { href: href(view) }, text);
   return [
     heading("Overview", about),
     panel(scope, () => get("overview"), draw),
+    lostAgents(scope, 3),
     card(
       "Use over time",
       [legend({ Used: "used", Offered: "offered", Total: "total" }), choice(scope, "Show", "seconds", SPANS)],
@@ -40,21 +42,40 @@ export function overview(scope) {
     ),
     h(
       "div.columns",
-      card("Roles", [legend(QUOTA_MARKS), more("roles", "All roles")], roleSummary(scope)),
-      card("Waiting", more("waiting", "All requests"), requestList(scope, { size: 3, isBrief: true })),
+      card("Busiest roles", [legend(QUOTA_MARKS), more("roles", "All roles")], roleSummary(scope)),
+      card("Waiting", more("waiting", "All that waits"), requestSummary(scope, 3)),
     ),
   ];
 }
 
+/** What to do with a cluster that has no agent yet, or no work. */
+function nextStep({ agents, frameworks }) {
+  const step = (text, command) => h("li", text, " ", h("code", command));
+  const master = `--master ${location.host}`;
+  if (!sum(Object.values(agents))) {
+    const steps = step("On each machine that is to run tasks:", `offerd agent ${master} --work_dir /var/lib/offerd`);
+    return card("Next: add an agent", null, h("ul.steps", steps));
+  }
+  const steps = [
+    step("Run a command and see its output:", `offerd run ${master} -- echo hello`),
+    step("Queue a job:", `offerd submit ${master} --count 4 -- sleep 60`),
+  ];
+  return (
+    !agents.recovering && !sum(Object.values(frameworks)) && card("Next: run something", null, h("ul.steps", steps))
+  );
+}
+
 function tiles({ agents, frameworks, tasks, offers, offered, requests }) {
-  const tile = (view, title, count, notes, otherwise) =>
-    h(
+  const tile = (view, title, count = 0, notes, otherwise) => {
+    const isPartial = agents.recovering > 0 && view !== "agents";
+    return h(
       "a.tile",
       { href: href(view) },
       muted(title),
-      h("strong", number(count ?? 0)),
-      h("span.notes", notes.length ? notes : otherwise),
+      h("strong", isPartial ? (count ? `${number(count)} or more` : "–") : number(count)),
+      h("span.notes", isPartial ? "Some agents have yet to report" : notes.length ? notes : otherwise),
     );
+  };
   return h(
     "div.tiles",
     tile(

@@ -1,10 +1,12 @@
 // Tasks: the list, and one task.
 
-import { get } from "./api.js";
+import { killTask } from "./actions.js";
+import { connection, get } from "./api.js";
 import { h } from "./dom.js";
 import { amount, amounts, duration, moment, number, words } from "./format.js";
 import { sandbox } from "./sandbox.js";
 import {
+  actions,
   agentLink,
   ago,
   badge,
@@ -13,6 +15,7 @@ import {
   empty,
   facts,
   filters,
+  finder,
   frameworkLink,
   heading,
   labels,
@@ -22,7 +25,6 @@ import {
   panel,
   picked,
   roleLink,
-  searchBox,
   table,
   titled,
 } from "./widgets.js";
@@ -34,6 +36,15 @@ const STATES = [
 const FILTERS = ["framework", "agent", "role"];
 
 const health = ({ healthy }) => healthy !== null && badge(healthy ? "healthy" : "unhealthy");
+const inTrouble = (row) => row.healthy === false || /FAILED|ERROR|KILLED|LOST|DROPPED|GONE/.test(row.state);
+
+export const taskLink = (row) => link("task", { framework: row.framework_id, id: row.id }, row.name || row.id);
+
+/** A task's job or service, or else its framework. */
+export function ownerLink(task) {
+  if (task.job) return link("job", { id: task.job }, `${task.name} (job ${task.job})`);
+  return task.service ? link("service", { id: task.service }, `${task.service} (service)`) : frameworkLink(task);
+}
 
 export function tasks(scope) {
   const tools = [...controls(scope), filters(scope, ...FILTERS)];
@@ -57,31 +68,44 @@ export function taskCard(scope, owner) {
 }
 
 function controls(scope) {
-  return [searchBox(scope, "Search name or ID"), choice(scope, "State", "state", STATES)];
+  return [finder(scope, "Search name or ID"), choice(scope, "State", "state", STATES)];
 }
 
 function taskList(scope, fields, size, owner = {}) {
-  const columns = [
-    ["Task", (row) => link("task", { framework: row.framework_id, id: row.id }, row.name || row.id)],
-    ["State", (row) => h("span.chips", { title: row.message }, badge(row.state), row.healthy === false && health(row))],
-    ["ID", (row) => h("code.name.muted", { title: row.id }, row.id), "wide"],
-    !owner.framework && ["Framework", frameworkLink],
+  // The tasks of a job share its name, so each shows its ID too.
+  const named = (row) => h("span.stack", taskLink(row), row.name !== row.id && h("code.muted.wrapped", row.id));
+  const state = (row) =>
+    h(
+      "span.stack",
+      h("span.chips", badge(row.state), row.healthy === false && health(row)),
+      inTrouble(row) && row.message && h("span.muted.wrapped.clamped", { title: row.message }, row.message),
+    );
+  const columns = (rows) => [
+    ["Task", named],
+    ["State", state],
+    (!owner.framework || rows.some((row) => row.job || row.service)) && ["Part of", ownerLink, "wide"],
     ["Role", (row) => roleLink(row.role), "wide"],
     !owner.agent && ["Agent", agentLink, "wide"],
     ["CPUs", (row) => number(row.resources.cpus ?? 0), "right.wide"],
     ["Memory", (row) => amount("mem", row.resources.mem), "right.wide"],
-    ["Started", (row) => ago(row.started), "right"],
-    ["Changed", (row) => ago(row.updated), "right.wide"],
+    rows.some((row) => row.ports) && ["Ports", (row) => h("span.name", ports(row.ports ?? "")), "wide"],
+    ["Started", (row) => ago(row.started), "right.wide"],
+    ["Changed", (row) => ago(row.updated), "right"],
   ];
-  const asked = () => ({ ...picked("search", "state"), ...fields() });
-  const none = () =>
-    Object.values(asked()).some(Boolean) ? "No task matches." : "No task has been launched. Try offerd run.";
-  return list(scope, "tasks", { fields: asked, size, none, draw: (rows) => table("Tasks", columns, rows) });
+  const asked = () => ({ ...picked("search", "user", "state"), ...fields() });
+  const none = () => {
+    if (connection.viewer.recovering) return "No task is known yet. Some agents have yet to report.";
+    return Object.values(asked()).some(Boolean) ? "No task matches." : "No task has been launched. Try offerd run.";
+  };
+  return list(scope, "tasks", { fields: asked, size, none, draw: (rows) => table("Tasks", columns(rows), rows) });
 }
+
+/** `[80-80, 8000-8009]` becomes `80, 8000-8009`. */
+const ports = (ranges) => ranges.slice(1, -1).replace(/\b(\d+)-\1\b/g, "$1");
 
 export function task(scope, { framework, id }) {
   const draw = (it) => [
-    heading(it.name || it.id, badge(it.state), health(it)),
+    heading(it.name || it.id, badge(it.state), health(it), actions(killTask(it))),
     h(
       "div.columns",
       card(
@@ -89,12 +113,14 @@ export function task(scope, { framework, id }) {
         null,
         facts({
           ID: h("code", it.id),
+          Job: it.job && ownerLink(it),
+          Service: it.service && ownerLink(it),
           Framework: frameworkLink(it),
           Agent: agentLink(it),
           Role: roleLink(it.role),
           User: it.user,
           Resources: amounts(it.resources),
-          Ports: it.ports,
+          Ports: it.ports && ports(it.ports),
           Image: it.image,
           Executor: it.executor_id,
           Labels: labels(it.labels),

@@ -41,7 +41,7 @@ async def _show(operator: Operator, options: argparse.Namespace) -> None:
         found = await find_agent(operator, options.agent, or_departed=True)
         print_one(options, await operator.agent(found.id, left_within=inf), _print_agent)
         return
-    left_within = inf if options.all else 0 if options.quiet else RECENTLY
+    left_within = inf if options.all or options.state else 0 if options.quiet else RECENTLY
     page = await operator.agents(
         state=options.state, search=options.search, left_within=left_within, limit=limit_of(options)
     )

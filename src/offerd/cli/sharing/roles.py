@@ -64,7 +64,7 @@ def _row(branch: str, role: RoleRecord) -> list[str]:
 
 
 def _held_by(role: RoleRecord) -> str:
-    return ", ".join(f"{formats.amounts({it.resource: it.limit}, exact=True)} of {it.role}" for it in role.held_by)
+    return ", ".join(f"{it.role}'s {formats.amounts({it.resource: it.limit}, exact=True)}" for it in role.held_by)
 
 
 # The columns that are shown only if some role has a value.

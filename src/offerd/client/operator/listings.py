@@ -63,7 +63,7 @@ class Listings(MasterConnection):
     ) -> Page[AgentRecord]:
         """The agents, sorted by hostname.
 
-        One that is `gone` or `removed` is listed if `state` says so, or if it left in the last `left_within` seconds.
+        One that is `gone` or `removed` counts if it left in the last `left_within` seconds, or else if `state` says so.
         """
         query = {"state": state, "search": search, "match": match, "left_within": _whole(left_within)}
         return await self._page("agents", AgentRecord, query, offset, limit)

@@ -41,9 +41,10 @@ class Query:
     role: str = ""
     user: str = ""  # A framework's principal or, if it has none, its Unix account.
     state: str = ""
-    left_within: int = 0  # Without a `state`, agents that have left the cluster count for so many seconds.
+    left_within: int = 0  # Agents that have left the cluster count for so many seconds.
     sort: str = ""
     search: str = ""  # In lower case.
+    named: frozenset[str] = frozenset()  # Requests that count as found by `search`.
     match: str = ""
 
     @classmethod
@@ -68,6 +69,7 @@ class Query:
             left_within=number("left_within", 0),
             sort=fields.get("sort", ""),
             search=fields.get("search", "").strip().lower(),
+            named=frozenset(fields.get("named", "").split(",")),
             match=fields.get("match", ""),
         )
 

@@ -32,7 +32,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.registry_pb2 import AgentLoss
 from offerd.wire.steps import Pieces, Steps
 
-# For `sort=state`: the agents that need an operator come first.
+# For `sort=state`: the agents that need an operator come first, and of those the latest to be lost.
 _URGENCY = (
     "unreachable",
     "disconnected",
@@ -60,7 +60,7 @@ class _Entry(NamedTuple):
 def agents(master: Master, query: Query) -> Pieces:
     entries = yield from _select(master, query)
     if query.sort == "state":
-        entries.sort(key=lambda it: _URGENCY.index(it.state))
+        entries.sort(key=lambda it: (_URGENCY.index(it.state), -it.loss.timestamp.nanoseconds if it.loss else 0))
     elif query.sort not in ("", "hostname"):
         if query.sort not in (names := ["hostname", "state", "tasks", *master.allocator.totals().total]) and entries:
             raise InvalidError(f"Cannot sort by {query.sort!r}. Choose from: {', '.join(names)}")
@@ -131,7 +131,7 @@ def _select(master: Master, query: Query) -> Steps[list[_Entry]]:
     def passes(entry: _Entry) -> bool:
         return (
             entry.state in states
-            and (bool(query.state) or entry.state not in DEPARTED_STATES or _left_within(master, entry, query))
+            and (entry.state not in DEPARTED_STATES or _lists_departed(master, entry, query))
             and (not query.user or _has_work_of(entry, users, query))
             and (not query.search or query.finds_agent(ids.text(entry.id), entry.hostname, _attributes(entry)))
         )
@@ -161,9 +161,11 @@ def _entry(master: Master, key: bytes) -> _Entry | None:
     return None if state == "removed" else _Entry(key, "", state)
 
 
-def _left_within(master: Master, entry: _Entry, query: Query) -> bool:
-    left = master.registry.gone.get(entry.id) or (entry.loss and entry.loss.timestamp)
-    return bool(left and query.left_within and master.clock.time() - left.nanoseconds / 1e9 <= query.left_within)
+def _lists_departed(master: Master, entry: _Entry, query: Query) -> bool:
+    if not query.left_within:
+        return bool(query.state)
+    left = master.registry.gone.get(entry.id) or (entry.loss or AgentLoss()).timestamp
+    return master.clock.time() - left.nanoseconds / 1e9 <= query.left_within
 
 
 def _has_work_of(entry: _Entry, framework_ids: set[bytes], query: Query) -> bool:

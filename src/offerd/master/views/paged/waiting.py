@@ -26,9 +26,8 @@ def waiting_requests(master: Master, query: Query) -> Steps[list[Request | Clien
 
     def matches(client: Client, request_name: str | None = None) -> bool:
         account, role = client.framework, client.role.name
-        if query.search and not query.finds(ids.text(account.id), account.name, role, request_name or ""):
-            return False
-        return query.has_role(role)
+        is_found = not query.search or query.finds(ids.text(account.id), account.name, role, request_name or "")
+        return (is_found or (request_name or None) in query.named) and query.has_role(role)
 
     chosen: list[Request] = []
     declining: list[Client] = []
