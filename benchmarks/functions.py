@@ -7,6 +7,8 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy
+
 import offerd
 from offerd.testing import Cluster
 
@@ -56,6 +58,9 @@ def compare(new_pool, calls):
             pool, "items in chunks of 1,000", 50 * calls, lambda: list(pool.map(abs, range(50 * calls), chunksize=1000))
         )
         measure(pool, "echoes of 1 MB", 200, lambda: list(pool.map(bytes, [block] * 200)))
+        if isinstance(pool, offerd.ClusterExecutor):
+            array = numpy.arange(6_000_000)
+            measure(pool, "40 calls that share 48 MB", 1, lambda: list(pool.map(len, [pool.share(array)] * 40)))
 
 
 if __name__ == "__main__":

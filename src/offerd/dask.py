@@ -78,7 +78,7 @@ class OfferdCluster(SpecCluster):  # type: ignore[misc]
         self._factory = WorkerFactory(master, name=name, cpus=cpus, mem=mem, environment=variables, **task_options)
         self._first_workers, self._resources = n_workers, contextlib.AsyncExitStack()
         self._joined = 0  # How many workers have, so far.
-        self._failures = _Failures()
+        self._failures, self._starting = _Failures(), asyncio.Lock()
         security = _security_of(security)
         common = {"security": security, "protocol": "tls" if security.require_encryption else "tcp"}
         common["dashboard_address"] = _LOCAL_HTTP
@@ -104,8 +104,11 @@ class OfferdCluster(SpecCluster):  # type: ignore[misc]
         return str(format_dashboard_link(server.address, server.port))
 
     async def _start(self) -> None:
-        if self.status != Status.created:
-            return
+        async with self._starting:  # A client awaits its cluster too.
+            if self.status == Status.created:
+                await self._start_once()
+
+    async def _start_once(self) -> None:
         try:
             await self._resources.enter_async_context(self._factory)
             if not (options := self.scheduler_spec["options"]).keys() & {"host", "interface"}:

@@ -3,7 +3,6 @@
 import asyncio
 import io
 import math
-import operator
 import os
 import pickle
 import threading
@@ -32,6 +31,7 @@ from offerd.client.jobs.placement import place
 __all__ = ["OfferdBackend"]
 
 MAX_WORKERS = 512  # For n_jobs=-1. Each is a connection, and a process may commonly have 1,024 open files.
+MAX_SHARED_ARRAYS = 128  # Each is an open file too. Further arrays travel with their batch.
 IDLE_SECONDS = 10
 _SIZES = ("cpus", "mem", "disk", "gpus", "constraints")
 
@@ -53,7 +53,6 @@ class OfferdBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         self._token = object()
         self._depth = 0  # How many calls of `Parallel` are under way.
         self._calls: set[Future[Any]] = set()
-        self._handles: dict[int, tuple[weakref.ref[Any], Shared]] = {}  # By the `id` of a large array.
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -78,13 +77,13 @@ class OfferdBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         # Files may have changed since another backend sent them.
         has_files = self._wanted.get("upload") or self._wanted.get("requirements")
         self._executor = _last_executor.get(self._wanted, self._token if has_files else None)
-        self._handles.clear()
+        self._arrays = _SharedArrays(self._executor.share, self._most_bytes)
         self._depth += 1
 
     def submit(self, func: Callable[[], object], callback: Callable[..., object] | None = None) -> Future[Any]:
         try:
-            future = self._executor.submit(_Batch(func, self._handle_of))
-        except (RuntimeError, ValueError) as error:  # joblib submits from callbacks, where an exception would be lost.
+            future = self._executor.submit(_Batch(func, self._arrays))
+        except Exception as error:  # joblib submits from callbacks, where an exception would be lost.
             future = Future()
             future.set_exception(error)
         self._calls.add(future)
@@ -99,10 +98,9 @@ class OfferdBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         return future.result()
 
     def stop_call(self) -> None:
-        self._handles.clear()
         self._depth -= 1
         if not self._depth:
-            del self._executor
+            del self._executor, self._arrays
 
     def terminate(self) -> None:
         self.reset_batch_stats()
@@ -110,15 +108,6 @@ class OfferdBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if [it for it in list(self._calls) if not (it.cancel() or it.done())]:
             self._executor.kill_workers()
-
-    def _handle_of(self, array: Any) -> Shared | None:
-        """Each large array is shared once in a call of `Parallel`, and for no longer than it lives."""
-        if self._most_bytes is None or array.nbytes <= self._most_bytes:
-            return None
-        handles, key = self._handles, id(array)
-        if key not in handles:
-            handles[key] = weakref.ref(array, lambda _: handles.pop(key, None)), self._executor.share(array)
-        return handles[key][1]
 
     @cached_property
     def _room(self) -> int:
@@ -133,28 +122,53 @@ class OfferdBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
             return thread.submit(asyncio.run, count()).result()
 
 
+class _SharedArrays:
+    """The large arrays of one call of `Parallel`. Each stays shared while the last batch or an unfinished one has it."""
+
+    def __init__(self, share: Callable[[object], Shared], most_bytes: int | None) -> None:
+        self._share, self._most_bytes = share, most_bytes
+        self._by_id: weakref.WeakValueDictionary[int, Shared] = weakref.WeakValueDictionary()
+        self._arrays: weakref.WeakKeyDictionary[Shared, object] = weakref.WeakKeyDictionary()  # So no `id` is reused.
+        self._of_last_batch: list[Shared] = []
+
+    def write(self, batch: object) -> bytes:
+        pickler = _BatchPickler(file := io.BytesIO(), self._handle_of)
+        pickler.dump(batch)
+        self._of_last_batch = pickler.handles
+        return file.getvalue()
+
+    def _handle_of(self, array: Any) -> Shared | None:
+        if self._most_bytes is None or array.nbytes <= self._most_bytes:
+            return None
+        if not (handle := self._by_id.get(id(array))) and len(self._by_id) < MAX_SHARED_ARRAYS:
+            handle = self._by_id[id(array)] = self._share(array)
+            self._arrays[handle] = array
+        return handle
+
+
 class _Batch:
     """Is unpickled as joblib's batch of calls, with shared values in place of its large arrays."""
 
-    def __init__(self, batch: Callable[[], object], handle_of: Callable[[Any], Shared | None]) -> None:
-        self._batch, self._handle_of = batch, handle_of
+    def __init__(self, batch: Callable[[], object], arrays: _SharedArrays) -> None:
+        self._batch, self._arrays = batch, arrays
 
     def __call__(self) -> object:
         return self._batch()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _BatchPickler(file := io.BytesIO(), self._handle_of).dump(self._batch)
-        return pickle.loads, (file.getvalue(),)
+        return pickle.loads, (self._arrays.write(self._batch),)
 
 
 class _BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, handle_of: Callable[[Any], Shared | None]) -> None:
         super().__init__(file)
         self._handle_of = handle_of
+        self.handles: list[Shared] = []
 
     def reducer_override(self, value: Any) -> Any:
         if is_array(value) and (handle := self._handle_of(value)):
-            return operator.getitem, ([handle], 0)
+            self.handles.append(handle)
+            return handle.__reduce__()
         return super().reducer_override(value)
 
 

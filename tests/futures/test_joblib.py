@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import numpy
 import pytest
@@ -47,7 +48,13 @@ def test_a_large_array_is_shared_once_in_each_call(monkeypatch):
             assert parallel(look(arrays) for _ in range(20)) == [(first, False, True)] * 20
     assert Parallel(max_nbytes=None)([look(arrays)]) == [(2, True, True)]
     assert shared == [1 << 18] * 2
-    assert Parallel()(delayed(numpy.max)(numpy.full(1 << 18, it)) for it in range(20)) == list(range(20))
+
+
+def test_arrays_that_are_used_once_are_not_kept():
+    arrays = [numpy.full(1 << 14, it) for it in range(30)]
+    look = delayed(lambda it: (it[0], Path("/proc/self/maps").read_text().count("offerd-shared")))
+    firsts, mapped = zip(*Parallel(max_nbytes=1000, batch_size=1)(map(look, arrays)), strict=True)
+    assert (firsts, 1 <= max(mapped) <= 6) == (tuple(range(30)), True)
 
 
 def test_an_exception_stops_the_other_calls(tmp_path):

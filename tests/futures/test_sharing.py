@@ -91,7 +91,8 @@ def test_a_change_reaches_later_calls_only_with_cache(pool, padding):
 def test_a_value_is_freed_with_its_handle_or_its_pool(master):
     before = files_of(os.getpid())
     with ClusterExecutor(master, max_workers=1) as pool:
-        handle, kept = pool.share(bytes(1 << 17)), pool.share(bytes(1 << 17))
+        (cycle := [ARRAY]).append(cycle)
+        handle, kept = pool.share(cycle), pool.share(bytes(1 << 17))
         call = pool.submit(lambda *_: (os.getpid(), os.getppid()), handle, kept)
         del handle
         pids = os.getpid(), *call.result(TIMEOUT)

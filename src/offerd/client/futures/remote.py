@@ -12,6 +12,7 @@ client or from another worker if one on its machine has it, and otherwise receiv
 import array
 import contextlib
 import fcntl
+import gc
 import hashlib
 import hmac
 import json
@@ -28,6 +29,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -166,8 +168,10 @@ class _SharedValues:
 
     def drop(self, key: bytes) -> None:
         with _request(self._own, FileServer.PUT + key, []):
-            del self._views[key]
+            mapping = weakref.ref(self._views.pop(key).obj)
             self._cached.pop(key, None)
+        if mapping() is not None:  # The value may have a cycle, and an idle worker would never collect that.
+            gc.collect()
 
     def load(self, key: bytes, spans: list[tuple[int, int]], is_cached: bool) -> object:
         """What a handle becomes when a call is unpickled. The first span is the pickle, and the rest its buffers."""
