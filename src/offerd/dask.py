@@ -9,7 +9,6 @@ import contextlib
 import logging
 import math
 import os
-import pickle
 from collections.abc import Callable, Mapping
 from concurrent.futures import BrokenExecutor
 from typing import Any
@@ -258,9 +257,7 @@ class _Process(ProcessInterface):  # type: ignore[misc]
         try:
             read_answer(*answer, worker.host)
         except (Exception, SystemExit) as error:
-            is_missing = isinstance(error, pickle.UnpicklingError) and "ModuleNotFoundError" in str(error)
-            remedy = " Workers need the client's version of Dask: see `requirements`, `image` and `python`."
-            self._report(worker, str(error) + remedy * is_missing)
+            self._report(worker, str(error))
 
     def _report(self, worker: Worker, cause: str) -> None:
         if self.address:

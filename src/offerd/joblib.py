@@ -123,7 +123,7 @@ class OfferdBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
 
 
 class _SharedArrays:
-    """The large arrays of one call of `Parallel`. Each stays shared while the last batch or an unfinished one has it."""
+    """The large arrays of one call of `Parallel`. Each is shared while the last or an unfinished batch has it."""
 
     def __init__(self, share: Callable[[object], Shared], most_bytes: int | None) -> None:
         self._share, self._most_bytes = share, most_bytes

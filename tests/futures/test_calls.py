@@ -78,7 +78,7 @@ def test_what_cannot_travel_fails_only_its_own_call(pool, monkeypatch):
         ((raise_a_lock,), pickle.PicklingError, "exception that cannot be sent back: ValueError.*with a lock"),
         ((Unreadable,), pickle.UnpicklingError, "result cannot be read.*not a number"),
         ((id, Unreadable()), pickle.UnpicklingError, "cannot read the call.*not a number"),
-        ((id, only_here), pickle.UnpicklingError, "only_here.*Install the module"),
+        ((id, only_here), pickle.UnpicklingError, "only_here.*upload="),
     ]:
         future, neighbour = pool.submit(*call), pool.submit(abs, -1)
         with pytest.raises(kind, match=words):

@@ -92,7 +92,7 @@ def test_what_cannot_work_says_why(master, tmp_path):
     (tmp_path / "distributed.py").write_text("import not_installed")
     with (
         OfferdCluster(master, n_workers=3, uris=[str(tmp_path / "distributed.py")]) as dask,
-        pytest.raises(RuntimeError, match=r"not_installed.*need the client's version of Dask"),
+        pytest.raises(RuntimeError, match=r"not_installed.*requirements="),
     ):
         dask.wait_for_workers(1, TIMEOUT)
     with pytest.raises(InvalidError, match="not a size"):

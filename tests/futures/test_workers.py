@@ -116,6 +116,15 @@ def test_a_call_without_room_says_why_and_can_be_cancelled(master, caplog):
         assert call.cancel()
 
 
+def test_workers_import_from_their_copy_of_an_upload(master, tmp_path, monkeypatch):
+    (module := tmp_path / "src" / "own_package.py").parent.mkdir()
+    module.write_text("ANSWER = 42")
+    monkeypatch.syspath_prepend(module.parent)
+    with ClusterExecutor(master, upload=tmp_path) as pool:
+        module.write_text("ANSWER = 'changed later'")
+        assert pool.submit(lambda: __import__("own_package").ANSWER).result(TIMEOUT) == 42
+
+
 def test_dask_keeps_every_worker_busy(master, tmp_path):
     def meet(_):
         (tmp_path / str(os.getpid())).touch()

@@ -12,7 +12,7 @@ import cloudpickle
 from offerd.client.futures.handles import Shared, noting_handles
 from offerd.client.futures.remote import RAISED, UNREADABLE_CALL, VALUE
 
-_IMPORT_REMEDY = " Install the module on the agents, or send it with cloudpickle.register_pickle_by_value."
+_IMPORT_REMEDY = " Send your own modules with upload=, and name other packages with requirements=."
 
 
 class RemoteTraceback(Exception):

@@ -22,6 +22,7 @@ from offerd.client.futures.pool import Pool, PoolSettings
 from offerd.client.futures.sharing import SharedValues
 from offerd.client.jobs.request import Constraint
 from offerd.client.racing import race
+from offerd.client.uploads.upload import UploadSource
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,8 @@ class ClusterExecutor(Executor):
         image: str = "",
         uris: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
+        upload: "UploadSource | None" = None,
+        requirements: "UploadSource | None" = None,
     ) -> None:
         if not isinstance(master, str | None):
             raise TypeError(f"The first argument is the master's address. Did you mean max_workers={master!r}?")
@@ -88,6 +91,8 @@ class ClusterExecutor(Executor):
             image=image,
             uris=uris,
             environment=environment,
+            upload=upload,
+            requirements=requirements,
         )
         self._thread = _PoolThread(factory, PoolSettings(max_workers, retries, idle_timeout, first_call))
         self._max_workers = max_workers  # Dask reads this, as it does of the standard library's executors.

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Self
 
-from offerd.client.futures.program import SHELL, Program
+from offerd.client.futures.program import SHELL, VERSION, Program
 from offerd.client.futures.worker import Worker
 from offerd.client.jobs.command import Command
 from offerd.client.jobs.request import Constraint, Request, megabytes_of
 from offerd.client.sandbox import Sandboxes
 from offerd.client.scheduler.scheduler import Scheduler
 from offerd.client.scheduler.waiting import causes_of_waits
+from offerd.client.uploads.upload import UploadSource
 from offerd.model.parsers import MEGABYTE
 
 FAILOVER_SECONDS = 10  # If the client dies, the master then kills the workers that had yet to connect to it.
@@ -34,10 +35,21 @@ class WorkerFactory:
         image: str = "",
         uris: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
+        upload: "UploadSource | None" = None,
+        requirements: "UploadSource | None" = None,
     ) -> None:
         self.request = Request(cpus=cpus, mem=mem, disk=disk, gpus=gpus, ports=1, constraints=constraints)
         self.memory = int(megabytes_of(mem) * MEGABYTE)  # Of a worker, in bytes. Zero is no limit.
-        self._program = Program(python, Command([SHELL], environment or {}, image=image, uris=uris))
+        command = Command(
+            [SHELL],
+            environment or {},
+            image=image,
+            uris=uris,
+            upload=upload,
+            requirements=requirements,
+            python=python or VERSION,
+        )
+        self._program = Program(python, command)
         capabilities = ["GPU_RESOURCES"] * bool(gpus)
         self.scheduler = Scheduler(
             master, name, role=role, capabilities=capabilities, failover_timeout=FAILOVER_SECONDS

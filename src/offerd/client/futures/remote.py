@@ -361,7 +361,8 @@ def _install(cloudpickle_files: dict[str, bytes], client_path: list[str]) -> Cal
     package.mkdir(parents=True)
     for name, source in cloudpickle_files.items():
         (package / name).write_bytes(source)
-    sys.path[:] = [str(package.parent), str(_sandbox()), str(Path.cwd()), *client_path, *filter(None, sys.path)]
+    folders = [package.parent, _sandbox(), Path.cwd(), *(Path(it).absolute() for it in client_path)]
+    sys.path[:] = [*map(str, folders), *filter(None, sys.path)]
     import cloudpickle
 
     dumps: Callable[[object], bytes] = cloudpickle.dumps
