@@ -62,7 +62,7 @@ ROUTES = {
         "/offerd/may": ANY_USER,
         "/state-summary, /frameworks, /tasks, /roles, /metrics/snapshot, /metrics, /offerd/why": WORK,
         "/offerd/task, /offerd/tasks, /offerd/framework, /offerd/frameworks": WORK,
-        "/offerd/usage, /offerd/task-use": ANY_USER,
+        "/offerd/usage, /offerd/usage.csv, /offerd/task-use": ANY_USER,
         "/slaves, /weights, /quota, /maintenance/status, /maintenance/schedule, /files/debug": ANY_USER,
         "/offerd/overview, /offerd/history, /offerd/agent, /offerd/agents, /offerd/agent-map": ANY_USER,
         "/offerd/offer-holders": ANY_USER,

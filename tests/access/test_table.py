@@ -47,7 +47,7 @@ ROUTES = {
     | dict.fromkeys(("/offerd/why", "/registrar(1)/registry"), FILTERED)
     | {f"/offerd/{name}": FILTERED for name in ("overview", "history", "agent-map", "offers", "requests", "roles")}
     | {"/offerd/offer-holders": FILTERED}
-    | {"/offerd/usage": FILTERED, "/offerd/task-use": FILTERED}
+    | dict.fromkeys(("/offerd/usage", "/offerd/usage.csv", "/offerd/task-use"), FILTERED)
     | {f"/offerd/{name}{many}": FILTERED for name in ("task", "agent", "framework") for many in ("", "s")}
     | {"/offerd/web": PUBLIC, "/offerd/whoami": FILTERED, "/offerd/users": READ_BY_ACL}
     | {"/offerd/session": PUBLIC, "/offerd/may": FILTERED}

@@ -1,75 +1,106 @@
-// Stacked areas over time.
+// Stacked areas or bars, drawn by Chart.js.
 
-import { h, patch } from "./dom.js";
+import { h } from "./dom.js";
 import { clock, sum } from "./format.js";
 
-const TIME_TICKS = 4;
 const MIN_SECONDS = 60;
+const TIME_FORMATS = { millisecond: "HH:mm:ss", second: "HH:mm:ss", minute: "HH:mm", hour: "HH:mm" };
+
+let loading; // The library is large, so only a view that has a chart loads it.
+
+const allCharts = () => Object.values(globalThis.Chart?.instances ?? {});
+const redrawAll = () => allCharts().forEach((it) => it.canvas.isConnected && it.update());
+new MutationObserver(redrawAll).observe(document.documentElement, { attributes: true }); // The theme may have changed.
 
 /**
- * Returns a chart, which `plot(points, options)` draws. A point is a time and a value for each of `layers`, which are
- * pairs of a title and a class. `top` gives the height of a point that has one, such as the cluster's total.
+ * Returns a chart, which `plot(points, options)` draws. `layers` are pairs of a title and a class that sets `--tone`.
+ * A point has `values`, one for each layer, and a `time` for areas or a `day` for bars. Its `total` is a dotted line.
  */
 export function chart() {
-  const [drawing, cursor] = [h("div.drawing"), h("div.cursor", { hidden: true })];
-  const box = h("div.chart", drawing, cursor);
-  let pointAt = () => {};
-  box.onpointermove = ({ clientX }) => {
-    const { left, width } = box.getBoundingClientRect();
-    pointAt((clientX - left) / width);
-  };
-  box.onpointerleave = () => (cursor.hidden = true);
-  box.plot = (points, { label, layers, format }) => {
-    const end = points.at(-1).time;
-    const start = Math.min(points[0].time, end - MIN_SECONDS);
-    const most =
-      Math.max(...points.map((it) => it.total ?? 0)) || roundUp(Math.max(...points.map((it) => it.values[0])));
-    const x = (time) => (100 * (time - start)) / (end - start);
-    const line = (height) =>
-      points.map((it) => `${x(it.time).toFixed(2)},${(100 - (100 * height(it)) / most).toFixed(2)}`);
-    const stacked = (count) => line((it) => sum(it.values.slice(0, count)));
-    const areas = layers.map(([, kind], index) => [
-      h(`path.area.${kind}`, { d: `M${stacked(index + 1).join("L")}L${stacked(index).reverse().join("L")}Z` }),
-      index === 0 && h(`path.edge.${kind}`, { d: `M${stacked(1).join("L")}` }),
-    ]);
-    const ceiling =
-      points[0].total !== undefined && h("path.edge.total", { d: `M${line((it) => it.total).join("L")}` });
-    const times = Array.from({ length: TIME_TICKS }, (_, index) => start + ((end - start) * index) / (TIME_TICKS - 1));
-    patch(
-      drawing,
-      h(
-        "div.levels",
-        { "aria-hidden": "true" },
-        [most, most / 2, 0].map((level) => h("span", h("span", format(level)))),
-      ),
-      h(
-        "svg",
-        { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": label },
-        areas,
-        ceiling,
-      ),
-      h(
-        "div.times",
-        { "aria-hidden": "true" },
-        times.map((time) => h("span", clock(time, end - start < 600))),
-      ),
-    );
-    pointAt = (part) => {
-      const distance = (point) => Math.abs(x(point.time) - 100 * part);
-      const point = points.reduce((best, it) => (distance(it) < distance(best) ? it : best));
-      const values = layers.map(([title, kind], index) =>
-        h("div", h(`i.swatch.${kind}`), `${format(point.values[index])} ${title}`),
-      );
-      patch(cursor, h(`div.tip.${part > 0.5 ? "before" : "after"}`, h("strong", clock(point.time)), values));
-      cursor.style.left = `${x(point.time)}%`;
-      cursor.hidden = false;
-    };
+  const canvas = h("canvas", { role: "img" });
+  const box = h("div.chart", canvas);
+  let drawn;
+  box.plot = async (points, options) => {
+    canvas.setAttribute("aria-label", options.label);
+    await (loading ??= import("./Chart.bundle.js").catch(() => (loading = null)));
+    if (!globalThis.Chart || !box.isConnected) return;
+    const config = configOf(box, points, options);
+    if (drawn?.canvas) return Object.assign(drawn, { data: config.data, options: config.options }).update();
+    for (const it of allCharts()) if (!it.canvas.isConnected) it.destroy();
+    drawn = new Chart(canvas, config);
   };
   return box;
 }
 
-/** Rounds up to a number whose half is round too, for the middle tick. */
-function roundUp(value) {
-  const unit = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
-  return [2, 4, 6, 8, 10].map((it) => it * unit).find((it) => it >= value);
+function configOf(box, points, { layers, format, totalTitle = "in all" }) {
+  const hasBars = "day" in points[0];
+  const tone = (kind, alpha) => colorOf(box, kind, alpha);
+  const series = (label, value) => ({
+    label,
+    data: points.map((it) => ({ x: it.day ?? it.time * 1000, y: value(it) })),
+  });
+  const datasets = layers.map(([title, kind], index) => ({
+    ...series(title, (it) => it.values[index]),
+    stack: "layers",
+    fill: index ? "-1" : "origin",
+    borderWidth: hasBars || index ? 0 : 1.75,
+    borderColor: tone(kind, 1),
+    backgroundColor: tone(kind, hasBars ? 1 : index ? 0.45 : 0.22),
+    maxBarThickness: 56,
+  }));
+  // With a total, the axis ends there, since a round number of megabytes is no round number of gigabytes.
+  const ceiling = points.some((it) => it.total) && Math.max(...points.flatMap((it) => [it.total ?? 0, sum(it.values)]));
+  if (ceiling) {
+    const line = { stack: "total", clip: false, borderWidth: 1.25, borderDash: [2, 3], borderColor: tone("plain", 1) };
+    datasets.push({ ...series(totalTitle, (it) => it.total), ...line });
+  }
+  const ticks = { color: tone("plain", 1), font: { size: 11 }, maxRotation: 0, autoSkipPadding: 24 };
+  const times = {
+    type: "time",
+    suggestedMin: (points.at(-1).time - MIN_SECONDS) * 1000,
+    time: { displayFormats: TIME_FORMATS },
+  };
+  return {
+    type: hasBars ? "bar" : "line",
+    data: { labels: hasBars ? points.map((it) => it.day) : [], datasets },
+    options: {
+      animation: false,
+      maintainAspectRatio: false,
+      interaction: { mode: "index", intersect: false },
+      elements: { point: { radius: 0 } },
+      scales: {
+        x: { ...(hasBars ? { stacked: true } : times), ticks, grid: { display: false } },
+        y: {
+          stacked: true,
+          beginAtZero: true,
+          max: ceiling || undefined,
+          border: { display: false },
+          grid: { color: tone("plain", 0.2) },
+          ticks: {
+            ...ticks,
+            autoSkipPadding: 4,
+            maxTicksLimit: 5,
+            count: ceiling ? 3 : undefined,
+            callback: (value) => format(value),
+          },
+        },
+      },
+      plugins: {
+        legend: { display: false },
+        tooltip: {
+          filter: (it) => !hasBars || it.raw.y > 0,
+          callbacks: {
+            title: ([it]) => it && (hasBars ? it.raw.x : clock(it.raw.x / 1000)),
+            label: (it) => `${format(it.raw.y)} ${it.dataset.label}`,
+          },
+        },
+      },
+    },
+  };
+}
+
+/** Returns a function that gives the class's color in the present theme. A canvas knows no CSS variables. */
+function colorOf(box, kind, alpha) {
+  const probe = box.querySelector(`i.${kind}`) ?? box.appendChild(h(`i.${kind}`, { hidden: true }));
+  return () => getComputedStyle(probe).color.replace(")", `, ${alpha})`);
 }

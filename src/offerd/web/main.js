@@ -7,24 +7,42 @@ import { h, patch } from "./dom.js";
 import { clock, counted } from "./format.js";
 import { framework, frameworks, offers } from "./frameworks.js";
 import { beat, startHeartbeat } from "./heartbeat.js";
+import { attempt } from "./job-attempts.js";
+import { job, jobs } from "./jobs.js";
 import { overview } from "./overview.js";
 import { roles } from "./roles.js";
 import { here, href } from "./route.js";
+import { schedule, schedules } from "./schedules.js";
+import { service, services } from "./services.js";
 import { moveSession, signInForm, signOut } from "./sign-in.js";
 import { task, tasks } from "./tasks.js";
+import { usage } from "./usage.js";
 import { waiting } from "./waiting.js";
 import { empty, heading, notify } from "./widgets.js";
 
 const SECTIONS = [
   ["", "Overview", overview],
+  ["jobs", "Jobs", jobs],
+  ["services", "Services", services],
+  ["schedules", "Schedules", schedules],
   ["tasks", "Tasks", tasks],
   ["waiting", "Waiting", waiting],
   ["agents", "Agents", agents],
   ["frameworks", "Frameworks", frameworks],
   ["offers", "Offers", offers],
   ["roles", "Roles", roles],
+  ["usage", "Usage", usage],
 ];
-const VIEWS = [...SECTIONS, ["agent", "Agent", agent], ["framework", "Framework", framework], ["task", "Task", task]];
+const VIEWS = [
+  ...SECTIONS,
+  ["agent", "Agent", agent],
+  ["framework", "Framework", framework],
+  ["task", "Task", task],
+  ["job", "Job", job],
+  ["attempt", "Attempt", attempt],
+  ["service", "Service", service],
+  ["schedule", "Schedule", schedule],
+];
 const NOWHERE = ["", "Not found", () => [heading("Not found"), empty("The dashboard has no such page.")]];
 
 const element = (id) => document.getElementById(id);

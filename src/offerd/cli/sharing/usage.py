@@ -1,25 +1,20 @@
 """`offerd usage`."""
 
 import argparse
-import csv
 import sys
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from offerd.cli.exits import UsageError
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser, checked
-from offerd.cli.terminal import formats
-from offerd.cli.terminal.tables import note, print_json, print_table, printable
+from offerd.cli.terminal.tables import note, print_json, print_table
 from offerd.client.operator.operator import Operator
 from offerd.model import parsers
-from offerd.model.listings.records import USAGE_GROUPS, UsageRecord
-from offerd.model.units import IN_MEGABYTES, parse_time
-
-_ALWAYS_SHOWN = ("cpus", "gpus", "mem", "disk")
-_HEADINGS = {"cpus": "cpu", "gpus": "gpu", "mem": "mem_gb", "disk": "disk_gb"}
-_FORMULA_STARTS = ("=", "+", "-", "@")
+from offerd.model.listings.records import USAGE_GROUPS
+from offerd.model.units import parse_time
+from offerd.model.usage_table import UsageTable
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -63,42 +58,23 @@ def _groups(text: str) -> list[str]:
 
 async def _show(operator: Operator, options: argparse.Namespace) -> None:
     rows = await operator.usage(since=options.since, until=options.until, by=options.by)
-    totals = Counter(dict.fromkeys(_ALWAYS_SHOWN, 0))
-    for row in rows:
-        totals.update(row.hours)
-    resources = formats.in_order(totals)
-    headings = [*options.by, *(f"{_HEADINGS.get(name, name)}_hours" for name in resources)]
+    table = UsageTable(rows.items, options.by)
     if options.json:
         print_json(rows.items)
     elif options.csv:
-        lines = csv.writer(sys.stdout, lineterminator="\n")
-        lines.writerow(map(_as_text, headings))
-        for row in rows:
-            amounts = (f"{it:.9f}".rstrip("0").rstrip(".") for it in _amounts(row.hours, resources))
-            lines.writerow([*map(_as_text, _names(row, options.by)), *amounts])
+        sys.stdout.writelines(table.csv_lines())
     else:
-        named = [(_names(row, options.by), row.hours) for row in rows]
-        named += [(["total", *[""] * (len(options.by) - 1)], dict(totals))] * (len(rows) > 1)
-        cells = ([*names, *map(_rounded, _amounts(hours, resources))] for names, hours in named)
-        print_table([it.upper().replace("_", " ") for it in headings], cells)
+        totals: defaultdict[str, float] = defaultdict(float)
+        for name, hours in (it for row in rows for it in row.hours.items()):
+            totals[name] += hours
+        named = [(table.names(row), row.hours) for row in rows]
+        named += [(["total", *[""] * (len(options.by) - 1)], totals)] * (len(rows) > 1)
+        cells = ([*names, *map(_rounded, table.amounts(hours))] for names, hours in named)
+        print_table([it.upper().replace("_", " ") for it in table.headings], cells)
         if not rows:
             note("Nothing that you may view ran in that time.")
-
-
-def _names(row: UsageRecord, by: Sequence[str]) -> list[str]:
-    return [getattr(row, name) for name in by]
-
-
-def _amounts(hours: Mapping[str, float], resources: Sequence[str]) -> list[float]:
-    return [hours.get(name, 0.0) / (1024 if name in IN_MEGABYTES else 1) for name in resources]
 
 
 def _rounded(hours: float) -> str:
     """Two decimals, or as many more as three digits of a small amount need."""
     return f"{hours:,.2f}" if hours >= 1 else f"{float(f'{hours:.3g}'):.9f}".rstrip("0").rstrip(".")
-
-
-def _as_text(text: str) -> str:
-    """A spreadsheet takes a cell for a formula by its first letter, unless an apostrophe comes first."""
-    text = printable(text)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

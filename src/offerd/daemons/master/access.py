@@ -30,7 +30,7 @@ ROUTES = COMMON_ROUTES | {
     "/redirect": PUBLIC,
     "/api/v1/scheduler": Rule(Realm.SCHEDULER),
     **dict.fromkeys(("/state-summary", "/frameworks", "/slaves", "/tasks", "/roles", "/offerd/why"), READ),
-    **dict.fromkeys(("/offerd/usage", "/offerd/task-use"), READ),
+    **dict.fromkeys(("/offerd/usage", "/offerd/usage.csv", "/offerd/task-use"), READ),
     **{f"/offerd/{name}": READ for name in ("overview", "history", "agent-map", "offers", "requests", "roles")},
     "/offerd/offer-holders": READ,
     **{f"/offerd/{name}{many}": READ for name in ("task", "agent", "framework") for many in ("", "s")},

@@ -18,7 +18,7 @@ from offerd.master.state.master import Master
 from offerd.master.views.paged import agents, frameworks, tasks, waiting
 from offerd.master.views.paged.overview import UsageHistory, overview
 from offerd.master.views.paged.roles import roles
-from offerd.master.views.usage import usage
+from offerd.master.views.usage import usage, usage_csv
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.listings.query import Query
 from offerd.net.http import Answer, Request, Response
@@ -32,6 +32,7 @@ Read: TypeAlias = Callable[[Master, dict[str, str]], object]
 FILES_PATH = "/offerd/web"
 
 _CHART_LIBRARY = "django/static/chartkick/Chart.bundle.js"  # Chart.js, in the package `chartkick`.
+_CSV = "text/csv; charset=utf-8"
 _TYPES = {
     "html": "text/html; charset=utf-8",
     "css": "text/css; charset=utf-8",
@@ -68,6 +69,7 @@ def add_dashboard(master: Master, shell: Shell, flags: MasterFlags, access: Mast
     }
     for name, read in reads.items():
         shell.router.add(f"/offerd/{name}", partial(_answer, master, shell, access, read), READS)
+    shell.router.add("/offerd/usage.csv", partial(_answer, master, shell, access, usage_csv, kind=_CSV), READS)
     # After a failover, the page finds the leader by loading an image from each master, of which more may start.
     images = "*" if flags.zk else "'self'"
     # The page and its files hold no data, so anyone may load them. The page gets every path that has no route.
@@ -81,10 +83,12 @@ def query_by_id(fields: dict[str, str]) -> Query:
     return Query.of(fields)
 
 
-def _answer(master: Master, shell: Shell, access: MasterAccess, read: Read, request: Request) -> Answer:
+def _answer(
+    master: Master, shell: Shell, access: MasterAccess, read: Read, request: Request, kind: str = JSON.value
+) -> Answer:
     value = read(access.view(master, request.caller), request.query)
     body = value if isinstance(value, Iterator) else msgspec.json.encode(value)
-    return when_durable(shell, Response(200, body, JSON.value, PRIVATE))
+    return when_durable(shell, Response(200, body, kind, PRIVATE))
 
 
 def _seconds(text: str) -> float:
