@@ -2,6 +2,7 @@
 
 import { Outage, announce, connection, get } from "./api.js";
 import { h, patch } from "./dom.js";
+import { quoted } from "./format.js";
 import { notify, problem } from "./widgets.js";
 
 const RIGHTS_MS = 10_000; // How long the master's word on a right is kept.
@@ -85,13 +86,4 @@ function copyButton(source) {
     document.execCommand("copy"); // `navigator.clipboard` is missing on a page without TLS.
   };
   return h("button", { type: "button", "aria-label": "Copy the command", onclick }, "Copy");
-}
-
-/** Quotes a word for the shell. A character that does not show is spelled out, so that the command is what it seems. */
-function quoted(value) {
-  const word = String(value);
-  if (/^[\w@%+:,./-][\w@%+=:,./-]*$/.test(word)) return word;
-  if (!/\p{C}/u.test(word)) return `'${word.replaceAll("'", `'\\''`)}'`;
-  const spelled = (it) => [...new TextEncoder().encode(it)].map((byte) => `\\x${byte.toString(16).padStart(2, "0")}`);
-  return `$'${word.replace(/[\p{C}'\\]/gu, (it) => spelled(it).join(""))}'`;
 }

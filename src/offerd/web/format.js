@@ -74,3 +74,12 @@ export function words(constant) {
     .replaceAll("_", " ")
     .toLowerCase();
 }
+
+/** Quotes a word for the shell. A character that does not show is spelled out, so that the command is what it seems. */
+export function quoted(value) {
+  const word = String(value);
+  if (/^[\w@%+:,./-][\w@%+=:,./-]*$/.test(word)) return word;
+  if (!/\p{C}/u.test(word)) return `'${word.replaceAll("'", `'\\''`)}'`;
+  const spelled = (it) => [...new TextEncoder().encode(it)].map((byte) => `\\x${byte.toString(16).padStart(2, "0")}`);
+  return `$'${word.replace(/[\p{C}'\\]/gu, (it) => spelled(it).join(""))}'`;
+}

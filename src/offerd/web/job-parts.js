@@ -2,7 +2,7 @@
 
 import { get, now } from "./api.js";
 import { h } from "./dom.js";
-import { amount, duration } from "./format.js";
+import { amount, duration, quoted } from "./format.js";
 import { here } from "./route.js";
 import { card, empty, facts, link, list, muted, picked, problem } from "./widgets.js";
 
@@ -77,7 +77,6 @@ export function settingsCard(settings) {
     typeof value === "number"
       ? amount(name, value)
       : h("code", typeof value === "string" ? value : JSON.stringify(value));
-  const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
   return card(
     "Settings",
     null,

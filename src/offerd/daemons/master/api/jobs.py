@@ -18,6 +18,7 @@ from offerd.master.views.snapshot import current_listing
 from offerd.model.access.acls import Rule, Rules
 from offerd.model.access.evaluator import Permits
 from offerd.model.errors import UnsupportedError
+from offerd.net.auth.sessions import KEY_HEADER
 from offerd.net.callers import Realm
 from offerd.net.http import HttpError, Request, Response
 from offerd.wire.cache import BoundedCache, no_size
@@ -70,7 +71,8 @@ class _JobsApi:
             self._access.authenticator.require(caller, Realm.SCHEDULER)
         given = request.body if is_change else msgspec.json.encode(request.query)
         claims = self._claims[self._access.evaluator.permits(caller.principal), self._access.shows_commands(caller)]
-        reply = await self._process.call(is_change, path, given, claims)
+        may_wait = is_change or KEY_HEADER not in request.headers  # The dashboard says why it waits, and asks again.
+        reply = await self._process.call(is_change, path, given, claims, may_wait=may_wait)
         describe(caller, subject=reply.subject or None)
         if reply.status != 200:
             raise HttpError(reply.status, reply.body.decode())

@@ -65,9 +65,9 @@ class JobsProcess:
             await asyncio.sleep(pause)
             self._restarts, pause = self._restarts + 1, 2 * pause
 
-    async def call(self, is_change: bool, path: str, given: bytes, claims: bytes) -> Reply:
+    async def call(self, is_change: bool, path: str, given: bytes, claims: bytes, *, may_wait: bool = True) -> Reply:
         """The arguments are those of a `Call`. Raises `UnavailableError` only if the call has changed nothing."""
-        channel = self._channel or await self._started()
+        channel = self._channel or await self._started(WAIT_FOR_START_SECONDS if may_wait else 0)
         if channel.backlog > MAX_BACKLOG_BYTES:
             raise UnavailableError("The jobs framework is behind with its calls. Try again.")
         number = next(self._numbers)
@@ -89,9 +89,9 @@ class JobsProcess:
         for family, counts in ((JOBS, heartbeat.jobs), (SERVICES, heartbeat.services)) if heartbeat else ():
             yield from (Sample("", number, family, (state,)) for state, number in counts.items())
 
-    async def _started(self) -> Channel:
+    async def _started(self, seconds: float) -> Channel:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._has_news.wait(), WAIT_FOR_START_SECONDS)
+            await asyncio.wait_for(self._has_news.wait(), seconds)
         if self._channel:
             return self._channel
         if self._failure:
