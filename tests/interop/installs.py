@@ -4,6 +4,8 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -43,8 +45,30 @@ def user_base(version, *requirements):
     return _cached(install, version, *requirements)
 
 
+def from_wheel(folder):
+    """The `bin` folder of a new virtual environment that has offerd from a wheel, and borrows its dependencies."""
+    python, checkout = folder / "bin" / "python", Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=checkout, check=True)
+    install = "pip", "install", "--quiet", "--no-deps", "--no-index", "--python", python, *folder.glob("*.whl")
+    subprocess.run([sys.executable, "-m", "uv", *install], check=True)
+    (next(folder.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return python.parent
+
+
 def spark_home():
     return next(environment("3.11", "pyspark==3.5.10").parent.glob("lib/*/site-packages/pyspark"))
+
+
+def flink_home():
+    """One package has Flink's jars, and the other its scripts. None of their Python is run."""
+    requirements = "apache-flink-libraries==1.13.6", "apache-flink==1.13.6"
+
+    def install(folder):
+        options = "--quiet", "--no-compile", "--no-deps", "--python-version=3.8", f"--target={folder}"
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, *requirements], check=True)
+
+    return _cached(install, *requirements) / "pyflink"
 
 
 def go_program(name):

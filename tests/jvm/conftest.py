@@ -33,11 +33,11 @@ def classpath(request, tmp_path_factory, small_jar):
 
 @pytest.fixture
 def jvm(classpath, tmp_path):
-    """Starts a JVM for a scheduler, with these variables. Its output is in `jvm.log`."""
+    """Starts a JVM in a process group of its own, with these variables. Its output is in `jvm.log`."""
     started = []
 
-    def start(**variables):
-        started.append(puppet := Puppet(classpath, "Scheduler"))
+    def start(role="Scheduler", **variables):
+        started.append(puppet := Puppet(classpath, role))
         with (tmp_path / "jvm.log").open("ab") as log:
             puppet.process = subprocess.Popen(
                 puppet.command, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True

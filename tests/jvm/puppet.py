@@ -21,6 +21,13 @@ _CALLBACKS = {
     "Executor": """registered ExecutorInfo FrameworkInfo SlaveInfo, reregistered SlaveInfo, disconnected, shutdown,
         launchTask TaskInfo, killTask TaskID, frameworkMessage byte[], error String""",
 }
+_STATE_CLASSES = {
+    "State": """interface State { Future<Variable> fetch(String name); Future<Variable> store(Variable it);
+        Future<Boolean> expunge(Variable it); Future<java.util.Iterator<String>> names(); }""",
+    "AbstractState": "abstract class AbstractState implements State { protected native void finalize(); }",
+    "Variable": """class Variable { protected Variable() {} protected native void finalize();
+        public native byte[] value(); public native Variable mutate(byte[] value); }""",
+}
 
 
 def javac(*arguments):
@@ -52,6 +59,10 @@ def small_mesos_jar(folder):
     for name, text in sources.items():
         (folder / f"{name}.java").write_text(
             f"package org.apache.mesos; import org.apache.mesos.Protos.*; public {text}"
+        )
+    for name, text in _STATE_CLASSES.items():
+        (folder / f"{name}.java").write_text(
+            f"package org.apache.mesos.state; import java.util.concurrent.Future; public {text}"
         )
     (folder / "classes").mkdir()
     javac("-d", folder / "classes", *folder.rglob("*.java"))

@@ -3,6 +3,8 @@
 import os
 import shlex
 import signal
+import socket
+import zipfile
 
 import psutil
 import pytest
@@ -39,6 +41,11 @@ def next_update(driver, state):
         pass
     assert status.state == state, status
     return status
+
+
+def has(classpath, name):
+    with zipfile.ZipFile(classpath.split(":")[1]) as mesos_jar:
+        return f"org/apache/mesos/{name}.class" in mesos_jar.namelist()
 
 
 def count(cluster, message):
@@ -80,8 +87,7 @@ def test_a_scheduler_runs_a_task_on_an_executor_that_outlives_its_agent(cluster,
     assert executor.take("reregistered").hostname == agent.hostname
     driver.killTask(task.task_id)
     executor.sendStatusUpdate(pb.TaskStatus(task_id=executor.take("killTask"), state=pb.TASK_KILLED))
-    assert (executor.stop(), executor.join()) == (STOPPED, STOPPED)
-    executor.close()
+    executor.close()  # It exits at once, and without stopping its driver.
     next_update(driver, pb.TASK_KILLED)
     assert driver.take("executorLost") == [info.executor_id, offer.agent_id, 0]
 
@@ -90,6 +96,22 @@ def test_a_scheduler_runs_a_task_on_an_executor_that_outlives_its_agent(cluster,
     assert (driver.stop(), driver.join(), driver.start(), driver.killTask(task.task_id)) == (STOPPED,) * 4
     assert list(cluster.master.frameworks("completed_frameworks")) == [framework_id.value]
     assert not driver.heard("error")
+
+
+def test_an_executor_that_ignores_a_shutdown_is_killed_even_if_its_agent_is_gone(jvm):
+    with socket.socket() as nobody:
+        nobody.bind(("127.0.0.1", 0))
+        executor = jvm(
+            "Executor",
+            MESOS_AGENT_ENDPOINT=f"127.0.0.1:{nobody.getsockname()[1]}",
+            MESOS_FRAMEWORK_ID="f",
+            MESOS_EXECUTOR_ID="e",
+            MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD="500ms",
+        )
+        executor.new()
+        executor.start()
+        executor.take("shutdown")
+    assert executor.process.wait(TIMEOUT) == -signal.SIGKILL
 
 
 def test_updates_wait_for_explicit_acknowledgements_and_tasks_outlive_a_failover(cluster, jvm):
@@ -140,7 +162,7 @@ def test_a_callback_that_throws_aborts_the_driver_and_its_update_is_not_acknowle
     assert list(cluster.master.frameworks("completed_frameworks")) == [framework_id.value]
 
 
-def test_roles_stay_suppressed_across_a_restart_of_the_master(cluster, jvm):
+def test_roles_stay_suppressed_across_a_restart_of_the_master(cluster, jvm, classpath):
     cluster.add_agent()
     driver = jvm()
     info = framework(roles=["a", "b"], capabilities=[{"type": "MULTI_ROLE"}])
@@ -156,7 +178,7 @@ def test_roles_stay_suppressed_across_a_restart_of_the_master(cluster, jvm):
     driver.declineOffer(offer.id, AT_ONCE)
     driver.requestResources([pb.Request()])
     stays(lambda: driver.heard("resourceOffers"), [], 0.3)
-    if "INTEROP_MESOS_CLASSPATH" in os.environ or "mesos-1.4" not in " ".join(driver.command):
+    if has(classpath, "scheduler/Protos$OfferConstraints"):
         driver.updateFramework(info, ["b"], OfferConstraints())
     driver.updateFramework(info, ["b"])
     assert driver.take("resourceOffers")[0].allocation_info.role == "a"
@@ -171,7 +193,7 @@ def test_a_credential_logs_in_and_is_in_no_argument_list(cluster, jvm):
     driver = jvm()
     driver.new(framework(), master.address, pb.Credential(principal="ann", secret="wrong"))
     assert driver.run() == ABORTED
-    assert "401" in driver.take("error")
+    assert driver.take("error").startswith("Master refused authentication")
     credential = pb.Credential(principal="ann", secret="open-sesame")
     framework_id = register(driver, framework(), cluster.file("address", f"master@{master.address}\r\n"), credential)
     assert master.frameworks()[framework_id.value]["framework_info"]["principal"] == "ann"

@@ -21,7 +21,6 @@ from offerd.jvm.channel import PROTOCOL
 from offerd.model.errors import InvalidError, NotFoundError, UnsupportedError
 
 SOURCES = Path(__file__).with_name("java")
-JAVA_RELEASE = "8"
 _PACKAGE = "org.apache.mesos."
 _NEEDED = ("Protos", "Scheduler", "SchedulerDriver", "Executor", "ExecutorDriver")
 _CONDITION = re.compile(r"^ *// #if (\S+)\n.*?// #endif\n", re.MULTILINE | re.DOTALL)
@@ -53,9 +52,11 @@ def driver_jar(mesos_jar: Path) -> Path:
     digest = hashlib.sha256(repr((sources, _STAND_INS, classes)).encode()).hexdigest()
     jar = _cache() / f"offerd-driver-{digest[:16]}.jar"
     if not jar.exists():
-        # Builds that run at once each have a folder of their own, and put a whole jar in place.
-        with tempfile.TemporaryDirectory(dir=jar.parent) as folder:
-            _pack(_compile(sources, mesos_jar, Path(folder)), Path(folder, jar.name)).replace(jar)
+        try:  # Builds that run at once each have a folder of their own, and put a whole jar in place.
+            with tempfile.TemporaryDirectory(dir=jar.parent) as folder:
+                _pack(_compile(sources, mesos_jar, Path(folder)), Path(folder, jar.name)).replace(jar)
+        except OSError as error:
+            raise InvalidError(f"Cannot build the classes in {jar.parent}: {error}.") from None
     return jar
 
 
@@ -94,15 +95,18 @@ def _cache() -> Path:
 
 def _own_folder(folder: Path) -> Path:
     """Make the folder, and check each one on the way to it: whoever can rename one of them can replace the jar."""
-    if not folder.is_absolute() or os.pathsep in str(folder := folder.resolve()):
+    if not folder.is_absolute() or os.pathsep in str(folder := folder.parent.resolve() / folder.name):
         raise PermissionError(0, "it cannot be on a class path", str(folder))
+    trusted = 0, os.geteuid(), Path("/").stat().st_uid  # In a user namespace, root's files seem to be nobody's.
     for step in *reversed(folder.parents), folder:
         if not step.is_dir():
             step.mkdir(0o755, exist_ok=True)
         found = step.lstat()
         is_open = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and (step == folder or not found.st_mode & stat.S_ISVTX)
-        if is_open or found.st_uid not in (0, os.geteuid()):
+        if is_open or found.st_uid not in trusted:
             raise PermissionError(0, "another user can change it", str(step))
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(0, "it is not writable", str(folder))
     return folder
 
 
@@ -115,8 +119,8 @@ def _javac() -> list[str]:
             "There is no javac in $JAVA_HOME/bin or on PATH. Install a JDK of Java 8 or later, such as Debian's "
             "default-jdk-headless, or copy the jar from a machine that has one."
         )
-    has_release = subprocess.run([javac, "--release", JAVA_RELEASE, "-version"], capture_output=True).returncode == 0
-    return [javac, "--release", JAVA_RELEASE] if has_release else [javac, "-source", JAVA_RELEASE]
+    is_java_8 = b"javac 1." in subprocess.run([javac, "-version"], capture_output=True).stderr  # It has no --release.
+    return [str(Path(javac).absolute()), "-J-XX:TieredStopAtLevel=1", "-source" if is_java_8 else "--release", "8"]
 
 
 def _compile(sources: dict[str, str], mesos_jar: Path, folder: Path) -> Path:

@@ -36,8 +36,14 @@ class _Driver:
                     self._agent.update(call.message(pb.TaskStatus))
                 case "sendFrameworkMessage":
                     self._agent.send(call.data())
+                case "flush":
+                    await self._flush()
+                    self._channel.send("flushed")
                 case "stop":
                     break
+        await self._flush()
+
+    async def _flush(self) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(race(self._agent.drain(), self._agent_is_gone.wait()), LEAVE_SECONDS)
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from offerd.client.connection.config import own_account
+from offerd.client.connection.http import NotLoggedInError
 from offerd.client.connection.login import Login
 from offerd.client.connection.master import MasterConnection
 from offerd.client.racing import race
@@ -40,6 +41,8 @@ async def serve(channel: Channel) -> None:
             await race(driver.take_calls(), driver.stay_subscribed())
         except FrameworkError as error:  # Frameworks compare the message with Mesos's.
             channel.send("error", error.reason)
+        except NotLoggedInError as error:
+            channel.send("error", f"Master refused authentication. {error}")
 
 
 def _address(master: str) -> str:
@@ -74,17 +77,18 @@ class _Driver:
         self._suppressed, self._constraints = set(suppressed), OfferConstraints()
         self._subscription: Subscription | None = None  # None until a master has answered.
         self._offers: set[str] = set()  # Those that the scheduler has yet to answer.
-        self._has_registered = self._is_aborted = False
+        self._has_registered = False
+        self._is_ending = False  # The driver has been aborted or stopped.
         self._has_unsent_settings = False  # They have changed since a SUBSCRIBE that may be on its way.
-        self._aborted_and_lost = asyncio.Event()
+        self._has_ended = asyncio.Event()
 
     @property
     def _connected(self) -> Subscription | None:
         return self._subscription if self._subscription and self._subscription.connected else None
 
     async def stay_subscribed(self) -> None:
-        """An aborted driver does not subscribe again, where it could take the place of its successor."""
-        await race(self._subscribe_for_ever(), self._aborted_and_lost.wait())
+        """A driver that is ending does not subscribe again, where it could take the place of its successor."""
+        await race(self._subscribe_for_ever(), self._has_ended.wait())
 
     async def take_calls(self) -> None:
         """A JVM that ends without `stop` leaves its tasks running, for the framework's failover timeout."""
@@ -94,6 +98,7 @@ class _Driver:
                 tear_down = not frame.flag()
                 break
             self._take(frame)
+        self._is_ending = True
         if subscription := self._connected:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(subscription.leave(tear_down), LEAVE_SECONDS)
@@ -229,11 +234,11 @@ class _Driver:
 
     def _abort(self) -> None:
         """v1 cannot deactivate a framework, and closing the stream would start its failover timeout."""
-        self._is_aborted = True
+        self._is_ending = True
         self._send(Call(type=Call.SUPPRESS, suppress=Call.Suppress()))
         self._decline([pb.OfferID(value=it) for it in self._offers])
         if not self._connected:
-            self._aborted_and_lost.set()
+            self._has_ended.set()
 
     def _refused(self, error: OfferdError, call: Call) -> bool:
         """Under Apache's driver, a bad call is only logged, unless it would have changed the framework."""
@@ -245,8 +250,8 @@ class _Driver:
 
     def _lost(self, error: OfferdError) -> None:
         self._offers.clear()
-        if self._is_aborted:
-            self._aborted_and_lost.set()
+        if self._is_ending:
+            self._has_ended.set()
         else:
             log.warning("Disconnected. %s", error)
             self._channel.send("disconnected")
@@ -256,7 +261,7 @@ class _Driver:
         match event.type:
             case Event.UPDATE:
                 send("statusUpdate", event.update.status)
-            case Event.OFFERS if self._is_aborted:
+            case Event.OFFERS if self._is_ending:
                 self._decline([offer.id for offer in event.offers.offers])
             case Event.OFFERS if event.offers.offers:
                 self._offers.update(offer.id.value for offer in event.offers.offers)

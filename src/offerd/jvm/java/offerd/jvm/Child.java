@@ -20,9 +20,8 @@ public final class Child {
 
   /** Both callbacks run on a daemon thread. onEnd comes last, with a sentence for an end that was not asked for. */
   public Child(String service, Consumer<Frame> onFrame, Consumer<String> onEnd) throws IOException {
-    process = new ProcessBuilder("/bin/sh", "-c", LAUNCHER, "sh", python, "-P", "-m", "offerd.jvm", service, Build.PROTOCOL)
-        .redirectError(ProcessBuilder.Redirect.INHERIT)
-        .start();
+    String[] command = {"/bin/sh", "-c", LAUNCHER, "sh", python, "-P", "-m", "offerd.jvm", service, Build.PROTOCOL};
+    process = new ProcessBuilder(command).redirectError(ProcessBuilder.Redirect.INHERIT).start();
     output = process.getOutputStream();
     Thread reader = new Thread(() -> read(onFrame, onEnd), "offerd-" + service + "-reader");
     reader.setDaemon(true);

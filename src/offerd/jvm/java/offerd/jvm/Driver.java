@@ -18,6 +18,7 @@ public final class Driver {
   private final Consumer<String> onError;
   private final CompletableFuture<String> refusal = new CompletableFuture<>(); // Of the start. Null if there is none.
   private final CompletableFuture<Void> childEnded = new CompletableFuture<>();
+  private final CompletableFuture<Void> flushed = new CompletableFuture<>();
   private final CompletableFuture<Void> joinable = new CompletableFuture<>();
   private final Executor callbacks =
       new ThreadPoolExecutor(0, 1, IDLE_MILLISECONDS, TimeUnit.MILLISECONDS, new LinkedBlockingQueue<>(), this::thread);
@@ -88,6 +89,13 @@ public final class Driver {
     return before == Status.DRIVER_ABORTED ? before : Status.DRIVER_STOPPED;
   }
 
+  /** Waits, once, until the child has delivered the calls so far. Unlike stop, it lets other threads make more. */
+  public void flush() {
+    if (call("flush") == Status.DRIVER_RUNNING) {
+      CompletableFuture.anyOf(flushed, childEnded).join();
+    }
+  }
+
   public Status join() {
     if (status() != Status.DRIVER_NOT_STARTED) {
       joinable.join();
@@ -103,6 +111,8 @@ public final class Driver {
   private void receive(Frame frame) {
     if (frame.name.equals("started")) {
       refusal.complete(null);
+    } else if (frame.name.equals("flushed")) {
+      flushed.complete(null);
     } else if (frame.name.equals("error")) {
       fail(frame.text());
     } else {

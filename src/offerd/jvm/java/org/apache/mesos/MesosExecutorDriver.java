@@ -15,6 +15,8 @@ public class MesosExecutorDriver implements ExecutorDriver {
   public MesosExecutorDriver(Executor executor) {
     this.executor = requireNonNull(executor, "executor");
     driver = new Driver("executor", this::deliver, cause -> executor.error(this, cause));
+    // Many executors exit right after their last update, and the agent then kills the child with the container.
+    Runtime.getRuntime().addShutdownHook(new Thread(driver::flush, "offerd-executor-flush"));
   }
 
   public Status start() {
@@ -49,7 +51,8 @@ public class MesosExecutorDriver implements ExecutorDriver {
     switch (event.name) {
       case "registered":
         executor.registered(
-            this, event.message(ExecutorInfo.class), event.message(FrameworkInfo.class), event.message(SlaveInfo.class));
+            this, event.message(ExecutorInfo.class), event.message(FrameworkInfo.class),
+            event.message(SlaveInfo.class));
         break;
       case "reregistered":
         executor.reregistered(this, event.message(SlaveInfo.class));
