@@ -238,3 +238,18 @@ def test_every_public_name_is_there_and_typed():
 def test_importing_the_package_loads_nothing_else():
     program = "import sys, offerd; print(*(name for name in sys.modules if name.startswith(('offerd', 'google.'))))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "offerd\n"
+
+
+@in_loop
+async def test_brief_tasks_run_in_series_once_each_and_show_every_state(master, tmp_path, monkeypatch):
+    monkeypatch.setattr("offerd.client.scheduler.pace.SERIES_SECONDS", 60)
+    log, count, slow = tmp_path / "log", 60, 9
+    script = f"echo $OFFERD_TASK_INDEX >> {log}; [ $OFFERD_TASK_INDEX != {slow} ] || sleep 1"
+    async with Scheduler(master) as scheduler:
+        job, states, most_live = scheduler.submit(Request(cpus=2, mem=32, count=count), shell(script)), {}, 0
+        async for task in job.updates():
+            states.setdefault(task.index, []).append(task.state)
+            most_live = max(most_live, len(job.live))
+    assert most_live > 2, "the cluster has two such slots"
+    assert states == {index: ["TASK_STARTING", "TASK_RUNNING", "TASK_FINISHED"] for index in range(count)}
+    assert sorted(map(int, log.read_text().split())) == list(range(count))

@@ -10,9 +10,10 @@ ENDING = "EXEC:RUNNING EXIT:LINGERING CLEAR:CLEARING FLUSHED:ENDED"
 LIVES = {
     "plain": f"FORK:STARTING {ENDING}",
     "fetching": f"FORK_PROVISIONER:PREPARING PROVISIONED:QUEUED FORK:STARTING {ENDING}",
+    "retried": f"FORK:STARTING RETRY:QUEUED FORK:STARTING {ENDING}",
     "image": f"FORK_PROVISIONER:PREPARING FORK:STARTING {ENDING}",
 }
-ORDINARY = {pair for life in LIVES.values() for pair in life.split()}
+ORDINARY = {"TURN:QUEUED", *(pair for life in LIVES.values() for pair in life.split())}
 
 
 @pytest.mark.parametrize("life", LIVES.values(), ids=LIVES)
@@ -45,7 +46,7 @@ def test_journal_keeps_the_keys_of_version_2():
     record = {"key": "k", "stage": "RUNNING", "plan": None, "pid": 7, "status": None, "error": "e", "limitation": "mem"}
     record |= {"parent": "p", "marker": "/sandbox", "survives": 9, "notes": {}, "group": "p/k", "logs": None}
     record |= {"leader": 7, "birth": "boot/1", "leader_status": 0, "is_adopted": True, "signal": 15}
-    record |= {"stop_signal": 3, "peak_memory": 4096}
+    record |= {"stop_signal": 3, "peak_memory": 4096, "is_dropped": False}
     process = restore(record)
     assert (process.cgroup, process.uses_runc, process.last_signal) == ("p/k", True, 15)
     assert process.record() == record

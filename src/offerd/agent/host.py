@@ -54,6 +54,8 @@ class ProcessSpec:
     parent_container: pb.ContainerInfo | None = None  # That of the default executor, for a task of a group.
     may_run_as_root: bool = False  # The ACLs allow it, so a DOCKER container may run as its image's user.
     principal: str = ""  # The framework's principal, whose secrets the process may ask for.
+    runs_after: str = ""  # The container whose process must end first. See `model.slots.series`.
+    report_delay: float = 0  # Its start is reported after so many seconds, and not by itself if it has ended by then.
 
 
 def is_reference(variable: pb.Environment.Variable) -> bool:
@@ -71,7 +73,7 @@ class ProcessReport:
     status: int | None = None  # A wait status.
     error: str = ""  # Why it did not start, has no status, or was stopped.
     limitation: str = ""  # "mem", "disk" or "pids", if it was ended for using too much of that. `error` says how much.
-    is_dropped: bool = False  # The order to start it never reached the supervisor.
+    is_dropped: bool = False  # The order to start it never reached the supervisor, or its turn did not come.
     image_digest: str = ""
     peak_memory: int = 0  # In bytes, once it has ended. Zero if that is not known.
 

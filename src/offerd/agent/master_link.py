@@ -17,6 +17,7 @@ from offerd.agent.state.lifecycles import AgentEvent, AgentPhase
 from offerd.model import MESOS_VERSION
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.operations import needs_checkpoint
+from offerd.model.slots.series import TURN_SECONDS
 from offerd.wire.framing import field
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -138,6 +139,9 @@ def _attempt(agent: Agent) -> None:
 
 def _send_request(agent: Agent, wait: float) -> None:
     if agent.phase is not AgentPhase.DISCONNECTED:
+        return
+    if any(executor.runs_after for executor in agent.executors.values()):
+        _attempt_in(agent, TURN_SECONDS)  # A new master would count the resources of a series once for each task.
         return
     # The request omits executors that have exited. A later message of the exit could be mistaken for their next run's.
     agent.link.is_report_stale, agent.link.unsent_exits = False, []

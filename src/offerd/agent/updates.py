@@ -176,6 +176,8 @@ def _wrap(agent: Agent, task: Task, status: pb.TaskStatus) -> internal.StatusUpd
             container.container_id.CopyFrom(executor.container_id())
         if executor.pid:
             container.executor_pid = executor.pid
+            if executor.is_command and task.state == pb.TASK_STAGING:
+                status.has_skipped_states = True
         if executor.image_digest:
             container.image_digest = executor.image_digest
         if not container.network_infos:
@@ -202,7 +204,7 @@ def _apply_status(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
     task.statuses = [*earlier, _as_kept(status)][-MAX_STATUSES_KEPT:]
     task.state = status.state
     task.transition(TaskEvent.TERMINAL_UPDATE if task.ended else TaskEvent.LIVE_UPDATE)
-    if task.received_at is not None and status.state == pb.TASK_RUNNING:
+    if task.received_at is not None and (status.state == pb.TASK_RUNNING or status.has_skipped_states):
         agent.launch_latency.observe(agent.clock.monotonic() - task.received_at)
         task.received_at = None
     if not task.ended:

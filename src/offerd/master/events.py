@@ -18,6 +18,7 @@ _allocation_infos: BoundedCache[str, bytes] = BoundedCache(
 )
 _OFFERS = Event(type=Event.OFFERS).SerializeToString()
 _UPDATE = Event(type=Event.UPDATE).SerializeToString()
+_TAKES_SERIES = pb.Offer(takes_series=True).SerializePartialToString()
 
 
 def subscribed(framework_id: pb.FrameworkID, master: pb.MasterInfo) -> bytes:
@@ -40,6 +41,7 @@ def encode_offer(offer: allocator.Offer, role: str | None, form: Format) -> byte
         encoded += fields(pb.Offer.EXECUTOR_IDS_FIELD_NUMBER, list(agent.executors[framework_id]))
     if (request_name := offer.request_name) is not None:
         encoded += field(pb.Offer.REQUEST_NAME_FIELD_NUMBER, request_name.encode())
+        encoded += _TAKES_SERIES if agent.offerd_version else b""
     return encoded + agent.offer_fields
 
 

@@ -30,6 +30,7 @@ GREETING_TIMEOUT_SECONDS = 60.0
 CONNECT_ATTEMPTS = 10  # A supervisor that is just leaving, or is killed again, drops a connection.
 MAX_GREETING_BYTES = 1 << 28
 EXIT_TIMEOUT_SECONDS = 3.0
+FORGET_SECONDS = 0.05  # A `forget` waits so long for another request, since waking the supervisor is what costs.
 
 
 class _Greeting(msgspec.Struct):
@@ -60,9 +61,12 @@ class SupervisorConnection:
     def __init__(self, directory: Path, hierarchy: str, cgroups_parent: str = "") -> None:
         self._directory, self._hierarchy, self._cgroups_parent = directory, hierarchy, cgroups_parent
         self._spawned: subprocess.Popen[bytes] | None = None
+        self._loop: asyncio.AbstractEventLoop
         self._reader: asyncio.StreamReader
         self._writer: asyncio.StreamWriter | None = None
         self._unconfirmed: deque[_Request] = deque()
+        self._unsent: list[bytes] = []
+        self._send_timer: asyncio.TimerHandle | None = None
         self.reports: dict[str, ProcessReport] = {}  # The latest report of each process that is not forgotten.
         self.pid = self.version = 0
         self.history = ""  # Names the life of the supervisor's journal; see `processes.journal`.
@@ -82,8 +86,8 @@ class SupervisorConnection:
                 writer.close()
                 break
             else:
-                self._reader, self._writer = reader, writer
-                return self._on_greeting(greeting, writer)
+                self._loop, self._reader, self._writer = asyncio.get_running_loop(), reader, writer
+                return self._on_greeting(greeting)
         raise OfferdError(f"The task supervisor does not answer. Its log is {self._directory / 'log'}.")
 
     async def listen(self, on_report: Callable[[ProcessReport], None]) -> None:
@@ -112,10 +116,21 @@ class SupervisorConnection:
         line = msgspec.json.encode({verb: arguments}) + b"\n"
         if self.version != 1 or not self._writer:  # Version 1 confirms nothing.
             self._unconfirmed.append(_Request(line, launch))
+        self._unsent.append(line)
+        if verb != "forget":
+            self._send()
+        elif self._writer and not self._send_timer:
+            self._send_timer = self._loop.call_later(FORGET_SECONDS, self._send)
+
+    def _send(self) -> None:
+        if self._send_timer:
+            self._send_timer.cancel()
         if self._writer and not self._writer.is_closing():
-            self._writer.write(line)
+            self._writer.write(b"".join(self._unsent))
+        self._unsent, self._send_timer = [], None
 
     def hang_up(self) -> None:
+        self._send()
         if self._writer:
             self._writer.close()
             self._writer = None
@@ -132,7 +147,7 @@ class SupervisorConnection:
                 loop.remove_reader(process)
         self._reap()
 
-    def _on_greeting(self, line: bytes, writer: asyncio.StreamWriter) -> dict[str, Any]:
+    def _on_greeting(self, line: bytes) -> dict[str, Any]:
         greeting = msgspec.json.decode(line, type=_Greeting)
         if greeting.version > protocol.VERSION:
             raise OfferdError(
@@ -147,7 +162,8 @@ class SupervisorConnection:
         )
         self.reports = {it.launch.key: it.launch for it in self._unconfirmed if it.launch}
         self.reports |= {report.key: report for report in inventory.processes}
-        writer.write(b"".join(request.line for request in self._unconfirmed))
+        self._unsent = [request.line for request in self._unconfirmed]
+        self._send()
         self.pid, self.version = greeting.pid, greeting.version
         self.layout, self.history = inventory.layout, inventory.history
         self._reap()

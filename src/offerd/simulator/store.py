@@ -56,9 +56,7 @@ class VirtualStore(GroupCommit):
     def __init__(self, disk: Disk, process: Process) -> None:
         # A step takes no virtual time, so each reading moves the store's clock on. Otherwise no slice would ever end.
         readings = (number * SLICE_SECONDS / CALLBACKS_PER_SLICE for number in count())
-        super().__init__(
-            disk, lambda _: process.call_later(STOP_SECONDS, process.die), process.call_soon, readings.__next__
-        )
+        super().__init__(disk, lambda _: process.call_later(STOP_SECONDS, process.die), process, readings.__next__)
         self._disk, self._process = disk, process
 
     def _begin_write(self, changes: Changes) -> None:

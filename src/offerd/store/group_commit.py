@@ -10,14 +10,21 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 from offerd.model.errors import OfferdError
+from offerd.model.services import Timer
 from offerd.wire.steps import Job, Slice
 
 SLICE_SECONDS = 0.01  # One commit may have thousands of callbacks, so they run in slices.
+UNAWAITED_SECONDS = 0.01  # Writes that nothing waits for are kept so long, in the hope of sharing a later commit.
 
 Tables: TypeAlias = dict[str, dict[bytes, bytes]]
 Changes: TypeAlias = dict[tuple[str, bytes], bytes | None]  # By table and key. None deletes.
 OnFailure: TypeAlias = Callable[[OfferdError], object]
-CallSoon: TypeAlias = Callable[[Callable[[], object]], object]
+
+
+class Loop(Protocol):
+    def call_soon(self, callback: Callable[[], object], /) -> object: ...
+
+    def call_later(self, delay: float, callback: Callable[[], object], /) -> Timer: ...
 
 
 class StoreError(OfferdError):
@@ -56,8 +63,9 @@ class GroupCommit(ABC):
     A subclass supplies the loop, clock and thread, so the fault simulator runs this same code on virtual time.
     """
 
-    def __init__(self, backend: Backend, on_failure: OnFailure, call_soon: CallSoon, now: Callable[[], float]) -> None:
-        self._backend, self._on_failure, self._call_soon, self._now = backend, on_failure, call_soon, now
+    def __init__(self, backend: Backend, on_failure: OnFailure, loop: Loop, now: Callable[[], float]) -> None:
+        self._backend, self._on_failure, self._loop, self._now = backend, on_failure, loop, now
+        self._timer: Timer | None = None  # Set while nothing waits for the batch that is filling.
         self._filling: _Batch | None = None
         self._committing: _Batch | None = None
         self._abandoned = False
@@ -81,6 +89,7 @@ class GroupCommit(ABC):
     def when_durable(self, callback: Callable[[], object]) -> None:
         if batch := self._filling or self._committing:
             batch.waiting.append(callback)
+            self._hurry()
         else:
             callback()
 
@@ -91,11 +100,17 @@ class GroupCommit(ABC):
     def _batch(self) -> _Batch:
         if not self._filling:
             self._filling = _Batch()
-            self._call_soon(self._commit_next)
+            self._timer = self._loop.call_later(UNAWAITED_SECONDS, self._hurry)
         return self._filling
 
+    def _hurry(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+            self._loop.call_soon(self._commit_next)
+
     def _commit_next(self) -> None:
-        if self._filling and not self._committing:
+        if self._filling and not (self._timer or self._committing):
             self._committing, self._filling = self._filling, None
             self._committing.changes.update({place: make() for place, make in self._committing.lazy_puts.items()})
             self._begin_write(self._committing.changes)
@@ -117,7 +132,7 @@ class GroupCommit(ABC):
         A callback that raises may have left half a change, so it halts the store as a failed write does.
         """
         if not Slice(self._now, SLICE_SECONDS).run(self._callbacks()):
-            self._call_soon(self._call_back)
+            self._loop.call_soon(self._call_back)
         elif not self._abandoned:
             self._committing = None
             self._commit_next()
@@ -132,8 +147,8 @@ class GroupedStore(GroupCommit):
     """The group commit of a real daemon, with asyncio's loop and one thread that writes."""
 
     def __init__(self, backend: Backend, on_failure: OnFailure) -> None:
-        self._loop = asyncio.get_running_loop()
-        super().__init__(backend, on_failure, self._loop.call_soon, time.monotonic)
+        self._loop: asyncio.AbstractEventLoop
+        super().__init__(backend, on_failure, asyncio.get_running_loop(), time.monotonic)
         self._writer = ThreadPoolExecutor(1, "store")
 
     async def durable(self) -> None:

@@ -5,16 +5,18 @@ from functools import partial
 
 from offerd.agent import updates
 from offerd.agent.executors import checks, runs, terminations
-from offerd.agent.executors.environment import process_spec, variables_of
+from offerd.agent.executors.environment import container_of, process_spec, variables_of
 from offerd.agent.host import ProcessReport
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.lifecycles import TaskEvent
-from offerd.agent.state.records import Capability, Executor, KillCause, Termination
+from offerd.agent.state.records import Capability, Executor, Framework, KillCause, Termination
+from offerd.model.slots.series import SERIES_SECONDS
 from offerd.model.units import format_time
 from offerd.wire.proto import mesos_pb2 as pb
 
 DEFAULT_KILL_GRACE_SECONDS = 3.0
+BRIEF_SECONDS = 0.005  # With `may_skip_states`, a command that ends so soon has one update: its last.
 _SHOWN_COMMAND_LENGTH = 15
 
 
@@ -35,7 +37,8 @@ def executor_info(task: pb.TaskInfo) -> pb.ExecutorInfo:
 
 
 def start(agent: Agent, executor: Executor, info: pb.TaskInfo, *, may_run_as_root: bool) -> None:
-    executor.tasks[info.task_id.value].transition(TaskEvent.DELIVERED)
+    task = executor.tasks[info.task_id.value]
+    task.transition(TaskEvent.DELIVERED)
     executor.is_docker = info.HasField("container") and info.container.type == pb.ContainerInfo.DOCKER
     if executor.is_docker:  # Mesos's Docker executor waits for the longer of the two, on a kill and on a shutdown.
         executor.shutdown_grace = max(executor.shutdown_grace, agent.config.docker_stop_timeout)
@@ -48,8 +51,20 @@ def start(agent: Agent, executor: Executor, info: pb.TaskInfo, *, may_run_as_roo
     executor.variables = variables_of(info.command) | {"MESOS_ALLOCATION_ROLE": role}
     executor.checks = checks.declared_by(info)
     checkpoints.save_executor(agent, executor)
-    agent.launch(executor, process_spec(agent, executor, info, may_run_as_root=may_run_as_root))
-    _generate_update(agent, executor, pb.TASK_STARTING)
+    if not executor.parent and (earlier := predecessor(executor.framework, info)):
+        executor.runs_after = earlier.name
+    skips_states = info.may_skip_states and not (info.command.uris or container_of(agent, executor, info))
+    delay = (SERIES_SECONDS if executor.runs_after else BRIEF_SECONDS) if skips_states else 0
+    agent.launch(executor, process_spec(agent, executor, info, may_run_as_root=may_run_as_root, report_delay=delay))
+    if skips_states:
+        checkpoints.save_task(agent, task)
+    else:
+        _generate_update(agent, executor, pb.TASK_STARTING)
+
+
+def predecessor(framework: Framework, info: pb.TaskInfo) -> Executor | None:
+    """The executor of the task before this one in its series, if that has been launched and has not ended."""
+    return framework.executors.get(info.runs_after.value)
 
 
 def watch(agent: Agent, executor: Executor) -> None:
@@ -76,14 +91,19 @@ def stop(agent: Agent, executor: Executor, grace: float, cause: KillCause | None
 
 
 def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
-    # A command that started and ended while the agent was down is still reported as TASK_RUNNING first.
+    executor.runs_after = ""
     if report.pid > 0 and not executor.pid:
-        _on_started(agent, executor, report.pid)
+        executor.pid = report.pid
+        # A command that has ended already is still reported as TASK_RUNNING first, unless it may skip states.
+        if report.running or _is_in(executor, pb.TASK_STARTING):
+            _on_started(agent, executor)
     if report.running:
         if executor.checks and executor.pid and not executor.checkers and not executor.termination:
             checks.start(agent, executor, on_unhealthy=partial(stop, agent, executor, executor.kill_grace))
     elif report.limitation:
         _finish(agent, executor, terminations.by_limit(executor, report), report)
+    elif report.is_dropped and executor.termination:
+        _finish(agent, executor, executor.termination, report, as_executor=True)
     elif report.status is None:
         _finish(agent, executor, terminations.without_status(report), report)
     else:
@@ -99,14 +119,17 @@ def _finish(
     runs.finish(agent, executor, termination, report.status, as_executor=as_executor)
 
 
-def _on_started(agent: Agent, executor: Executor, pid: int) -> None:
-    executor.pid = pid
+def _on_started(agent: Agent, executor: Executor) -> None:
     if executor.time_limit and not executor.termination:
         executor.expires_at = agent.clock.time() + executor.time_limit
         watch(agent, executor)
     checkpoints.save_executor(agent, executor)
-    if all(task.state == pb.TASK_STARTING for task in executor.tasks.values()):
+    if _is_in(executor, pb.TASK_STAGING, pb.TASK_STARTING):
         _generate_update(agent, executor, pb.TASK_RUNNING)
+
+
+def _is_in(executor: Executor, *states: int) -> bool:
+    return all(task.state in states for task in executor.tasks.values())
 
 
 def _termination(executor: Executor, status: int, why_stopped: str) -> Termination:

@@ -27,7 +27,12 @@ def container_of(agent: Agent, executor: Executor, info: pb.TaskInfo | pb.Execut
 
 
 def process_spec(
-    agent: Agent, executor: Executor, info: pb.TaskInfo | pb.ExecutorInfo, *, may_run_as_root: bool
+    agent: Agent,
+    executor: Executor,
+    info: pb.TaskInfo | pb.ExecutorInfo,
+    *,
+    may_run_as_root: bool,
+    report_delay: float = 0,
 ) -> ProcessSpec:
     """The main process of an executor or a command task."""
     survives = agent.config.recovery_timeout if executor.framework.checkpoint else 0
@@ -40,6 +45,8 @@ def process_spec(
         parent_container=pb.ExecutorInfo.FromString(executor.parent.info).container if executor.parent else None,
         may_run_as_root=may_run_as_root,
         principal=executor.framework.principal,
+        runs_after=executor.runs_after,
+        report_delay=report_delay,
     )
 
 

@@ -11,6 +11,9 @@ _SIGNAL_BITS, _CORE_BIT = 0x7F, 0x80
 DROPPED_IN_RESTART = Termination(
     pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_RESTARTED, "Task launched during agent restart"
 )
+TURN_DID_NOT_COME = Termination(
+    pb.TASK_DROPPED, None, "The task before it in its series did not pass its slot on in time"
+)
 LIMITATIONS = {
     "mem": pb.TaskStatus.REASON_CONTAINER_LIMITATION_MEMORY,
     "disk": pb.TaskStatus.REASON_CONTAINER_LIMITATION_DISK,
@@ -54,7 +57,7 @@ def by_limit(executor: Executor, report: ProcessReport) -> Termination:
 
 def without_status(report: ProcessReport) -> Termination:
     if report.is_dropped:
-        return DROPPED_IN_RESTART
+        return DROPPED_IN_RESTART if report.pid else TURN_DID_NOT_COME
     if report.pid:
         message = f"Lost track of the process: {report.error}"
         return Termination(pb.TASK_GONE, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)

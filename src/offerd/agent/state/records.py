@@ -97,6 +97,10 @@ class Task:
     def ended(self) -> bool:
         return self.state in TERMINAL_TASK_STATES
 
+    @property
+    def has_resources(self) -> bool:
+        return not (self.ended or (self.executor and self.executor.runs_after))
+
     def encoded(self) -> bytes:
         """The task as a `Task` message. The body may be large, so fields are appended to it and replace its own."""
         rest = pb.Task(state=self.state, statuses=map(pb.TaskStatus.FromString, self.statuses))
@@ -163,6 +167,7 @@ class Executor:
     kill_grace: float = 0  # A command's own time between SIGTERM and SIGKILL.
     is_docker: bool = False  # A command in a DOCKER container.
     launched: bool = False  # The supervisor has been asked to start it.
+    runs_after: str = ""  # The container before it in its series, until the supervisor has said what became of it.
     pid: int = 0
     image_digest: str = ""
     has_reported: bool = False  # The executor has sent an update, and so has had a task.

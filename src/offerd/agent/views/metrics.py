@@ -77,6 +77,6 @@ def metrics(agent: Agent) -> Samples:
 
 
 def _in_use(agent: Agent) -> Resources:
-    tasks = [pb.Task.FromString(task.body).resources for task in agent.tasks() if not task.ended]
+    tasks = [pb.Task.FromString(task.body).resources for task in agent.tasks() if task.has_resources]
     executors = [pb.ExecutorInfo.FromString(executor.info).resources for executor in agent.executors.values()]
     return from_messages(resource for resources in (*tasks, *executors) for resource in resources)

@@ -85,7 +85,7 @@ def _executor_snapshot(agent: AgentView, executor: Executor, tasks: list[Task]) 
     for task in tasks:
         key = "completed_tasks" if task.ended else "queued_tasks" if task.phase is TaskPhase.QUEUED else "tasks"
         listed[key].append(task.encoded())
-        used += () if task.ended else [task.resources]
+        used += [task.resources] if task.has_resources else ()
     return _ExecutorSnapshot(executor, agent.sandbox_path(executor.run), Resources.sum(used), listed)
 
 

@@ -162,6 +162,7 @@ def describe_task(
         task_id=pb.TaskID(value=task_id),
         agent_id=pb.AgentID(value=agent.id),
         resources=to_messages(where.resources, where.offer.role),
+        may_skip_states=True,
     )
     own = {"OFFERD_TASK_INDEX": str(index), "OFFERD_HOST": agent.hostname}
     if ports:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -47,7 +47,7 @@ class RequestedJob(TrackedJob):
         self.request, self.role = command.completed(request) if isinstance(command, Command) else request, role
         self._command, self._retries, self._keep_alive, self._on_waiting = command, retries, keep_alive, on_waiting
         self._next_index = 0
-        self._vacant: dict[int, None] = {}  # The indexes below `_next_index` that wait for a task again.
+        self._vacant: OrderedDict[int, None] = OrderedDict()  # The indexes below `_next_index` that wait again.
         self._drops: Counter[int] = Counter()
         self._failures: Counter[int] = Counter()
         self._preemptions: Counter[int] = Counter()
@@ -132,7 +132,7 @@ class RequestedJob(TrackedJob):
 
     def _take_index(self) -> int:
         if self._vacant:
-            return self._vacant.popitem()[0]
+            return self._vacant.popitem(last=False)[0]
         self._next_index += 1
         return self._next_index - 1
 

@@ -2,7 +2,7 @@
 
 import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from offerd.client.jobs.placement import Agent
@@ -12,6 +12,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 GROUP_SUFFIX = ".offerd-group"  # Ends the ID of a task group's executor, whose sandbox holds those of its tasks.
 # A job does not wait for an unreachable agent to return.
 _ENDED = frozenset(TASK_STATE_NAMES[state] for state in TERMINAL_TASK_STATES | PARTITION_AWARE_STATES)
+_SHARED_FIELDS = ("task_id", "agent_id", "executor_id", "source", "timestamp", "container_status")
 # Mesos has no field for how a command ended, only these words.
 _SIGNALS = {signal.strsignal(number) or "": int(number) for number in signal.valid_signals()}
 _SIGNAL_NAMES = "|".join(map(re.escape, filter(None, _SIGNALS)))
@@ -61,6 +62,14 @@ class Task:
             data=status.data,
             _status=status.SerializeToString(),
         )
+
+    def skipped_by(self, status: pb.TaskStatus) -> Iterator[pb.TaskStatus]:
+        """The updates that the agent has left out before this one, so that readers see every state all the same."""
+        if status.has_skipped_states and self.state == "TASK_STAGING":
+            skipped = pb.TaskStatus(**{name: getattr(status, name) for name in _SHARED_FIELDS})
+            for skipped.state in (pb.TASK_STARTING, pb.TASK_RUNNING):
+                if skipped.state != status.state:
+                    yield skipped
 
     @property
     def raw(self) -> pb.TaskStatus | None:

@@ -9,13 +9,17 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any, Protocol, TypeAlias
 
 from offerd.client.jobs.placement import MergedOffer, Place, merge_offers
-from offerd.client.scheduler.queues import RequestQueue, WaitingJob, WaitingJobs
+from offerd.client.scheduler.pace import Pace
+from offerd.client.scheduler.queues import RequestQueue, WaitingJob, WaitingJobs, are_related
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.services import Clock, Timer
 from offerd.model.slots.queues import MAX_COUNT
+from offerd.model.slots.series import can_pass_on
+from offerd.model.tasks import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
 
@@ -26,6 +30,7 @@ GATHER_SECONDS = (5.0, 15.0)
 PAUSE_SECONDS_PER_REQUEST = 0.0005
 # How the master refuses a REQUEST call for one of the requests that `queues` names.
 _REFUSED_REQUEST = re.compile(r"Invalid request '([\w-]+-\d+)': (.+)")
+_ENDED = TERMINAL_TASK_STATES | PARTITION_AWARE_STATES
 
 Operation = pb.Offer.Operation
 Launches: TypeAlias = dict[MergedOffer, list[pb.TaskInfo]]
@@ -66,6 +71,7 @@ class OfferMatcher:
         self._requested = self._has_launched = False
         self._launches_until_ask = math.inf  # Finite while more tasks wait than one call can ask for.
         self._revived: set[str] = set()
+        self._series: dict[str, tuple[Pace, int, float]] = {}  # By its last task's ID: its length, and when it began.
 
     def reset(self) -> None:
         """Forget offers, requests and revivals, which all end with the connection."""
@@ -111,6 +117,12 @@ class OfferMatcher:
         self._requested = True  # The requests of the call before are still open.
         self._ask_soon()
         return True
+
+    def updated(self, status: pb.TaskStatus) -> None:
+        """Call this with each status update, from which the matcher learns how brief a job's tasks are."""
+        if status.state in _ENDED and (series := self._series.pop(status.task_id.value, None)):
+            pace, length, launched_at = series
+            pace.on_end(length, launched_at, self._clock.monotonic(), is_whole=status.state != pb.TASK_DROPPED)
 
     def rescinded(self, offer_id: str) -> None:
         self._held.pop(offer_id, None)
@@ -189,18 +201,25 @@ class OfferMatcher:
             return places
         start = 0
         while start < len(places) and queue.tasks:
-            job = queue.first
+            job, pace = queue.first, queue.pace
             own = places[start : start + job.waiting]
+            is_paced = job.waiting > len(own) and all(map(_takes_series, own)) and not are_related(job.request)
+            length = pace.length(job.waiting, len(own)) if is_paced else 1
             try:
-                infos = job.launch(own, self._subscription.info)
+                infos = job.launch([place for place in own for _ in range(length)], self._subscription.info)
             except Exception:  # The job raises it to its readers.
                 self._tracker.kill_job(job.id)
                 continue
             self._tracker.add(job, (info.task_id.value for info in infos))
             self._waiting.recount(job)
-            for place, info in zip(own, infos, strict=True):
+            for number, place in enumerate(own):
                 place.offer.free -= place.resources
-                launches.setdefault(place.offer, []).append(info)
+                series = infos[number * length : (number + 1) * length]
+                if is_paced:
+                    self._begin_series(series, pace)
+                launches.setdefault(place.offer, []).extend(series)
+            if length > 1:  # The master takes each slot for one task, and would offer too many.
+                self._ask_soon()
             start += len(own)
         if places:
             self._has_launched = True
@@ -208,6 +227,13 @@ class OfferMatcher:
             if self._launches_until_ask <= 0:
                 self._ask_soon()
         return []
+
+    def _begin_series(self, tasks: Sequence[pb.TaskInfo], pace: Pace) -> None:
+        for earlier, task in pairwise(tasks):
+            task.runs_after.value = earlier.task_id.value
+        if not tasks[-1].HasField("executor"):
+            pace.on_launch()
+            self._series[tasks[-1].task_id.value] = pace, len(tasks), self._clock.monotonic()
 
     def _pass_on(self, merged: MergedOffer, launches: Launches) -> None:
         """Deal with a plain offer that no gang keeps."""
@@ -250,3 +276,7 @@ class OfferMatcher:
         for merged in merge_offers(self._held.values()):
             self._pass_on(merged, {})
         self._update_release_timer()
+
+
+def _takes_series(place: Place) -> bool:
+    return place.offer.offers[0].takes_series and not place.offer.preparations and can_pass_on(place.resources)

@@ -8,6 +8,7 @@ from typing import Protocol
 from offerd.client.connection.call_limits import PART_BYTES
 from offerd.client.jobs.placement import MergedOffer, Place
 from offerd.client.jobs.request import Prefer, Request
+from offerd.client.scheduler.pace import Pace
 from offerd.model.constraints import MAX_CONSTRAINTS
 from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS, JobQueue, QueuesByShape
 from offerd.wire.proto import mesos_pb2 as pb
@@ -26,7 +27,8 @@ class WaitingJob(Hashable, Protocol):
 
     def find_places(self, offers: Sequence[MergedOffer], count: int) -> list[Place]: ...
 
-    def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]: ...
+    def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]:
+        """A place that is repeated is for a series of tasks."""
 
 
 class RequestQueue(JobQueue[WaitingJob]):
@@ -39,6 +41,14 @@ class RequestQueue(JobQueue[WaitingJob]):
         self.uses_requests = master_takes_requests and first.request.prefer == Prefer.RESERVED
         self.size = first.request.size + len(name) + len(self.role)  # The most bytes that its message can have.
         self.constraints = len(first.request.constraints)
+        self._pace = Pace(first.id)
+
+    @property
+    def pace(self) -> Pace:
+        """That of the first job."""
+        if self._pace.job_id != self.first.id:
+            self._pace = Pace(self.first.id)
+        return self._pace
 
     def message(self) -> pb.Request:
         return self.first.request.message(self.name, self.role, min(self.tasks, MAX_COUNT))
@@ -97,9 +107,14 @@ class WaitingJobs:
         self._named.clear()
 
 
+def are_related(request: Request) -> bool:
+    """Whether one task's place depends on the others'."""
+    return bool(request.gang or request.one_per or request.same or request.spread)
+
+
 def _shape(job: WaitingJob) -> Hashable:
     request = job.request
-    if request.gang or request.one_per or request.same or request.spread:  # One task's place depends on the others'.
+    if are_related(request):
         return job
     terms = request.prefer, request.ports, request.nanoseconds, request.priority, request.preemptible
     return job.role, *terms, *request.quantities.items(), *request.constraints

@@ -348,6 +348,7 @@ class Scheduler:
     def _receive(self, event: Event) -> None:
         match event.type:
             case Event.UPDATE:
+                self._matcher.updated(event.update.status)
                 self._tracker.update(event.update.status)
             case Event.OFFERS:
                 self._matcher.offered(event.offers.offers)

@@ -106,6 +106,8 @@ class TaskTracker:
             acknowledge = Call.Acknowledge(agent_id=status.agent_id, task_id=status.task_id, uuid=status.uuid)
             self._subscription.send(Call(type=Call.ACKNOWLEDGE, acknowledge=acknowledge))
         if job := self._owners.get(task_id):
+            for skipped in job.live[task_id].skipped_by(status):
+                self._record(job, task_id, skipped)
             if not _will_get_details(job.live[task_id], status, task_id in self._killed):
                 self._record(job, task_id, status)
         elif status.state in TERMINAL_TASK_STATES:

@@ -54,6 +54,7 @@ class Job:
     __slots__ = (
         "_due",
         "_framework",
+        "_in_series",
         "_maker",
         "_queue",
         "_retries",
@@ -70,6 +71,7 @@ class Job:
         self._framework = queue.state.frameworks[stored.framework]
         self.id, self.role = str(stored.id), self._framework.role
         self.live: dict[int, Attempt] = {}  # By index.
+        self._in_series: set[int] = set()  # The live indexes that were launched to run after another on its slot.
         self._retries: dict[int, Retry] = {}
         self._due: dict[int, None] = {}  # The indexes of the retries whose back-off is over.
         self._maker: tuple[TaskMaker, BatchJob] | None = None
@@ -88,6 +90,10 @@ class Job:
         if self.request.gang:
             return ready if ready == stored.count else 0
         return min(ready, max(0, stored.max_running - len(self.live)))
+
+    @property
+    def running(self) -> int:
+        return len(self.live) - sum(self.live[index].started is None for index in self._in_series)
 
     def wait(self) -> Wait | None:
         stored = self.stored
@@ -140,7 +146,9 @@ class Job:
         stored = self.stored
         with refusing_on_error(self):
             launches = self._make_tasks(places)
-        for attempt, _ in launches:
+        for number, (attempt, _) in enumerate(launches):
+            if number and places[number] is places[number - 1]:
+                self._in_series.add(attempt.index)
             if retry := self._drop_retry(attempt.index):
                 attempt.number, attempt.failures, attempt.losses = retry.number, retry.failures, retry.losses
             else:
@@ -158,6 +166,7 @@ class Job:
 
     def ended(self, attempt: Attempt, end: End, record: PastAttempt) -> None:
         del self.live[attempt.index]
+        self._in_series.discard(attempt.index)
         was_waiting, is_failure = self.waiting, self._is_failure(attempt, end)
         if end.state is AttemptState.STOPPED:
             cause = self.stored.reason if self.is_stopping else "Another task of its gang did not succeed."

@@ -31,6 +31,7 @@ class End(NamedTuple):
     peak_memory: float | None = None
     never_ran: bool = False  # The launch was lost or dropped, so it does not count as an attempt.
     is_refused: bool = False  # The task is not valid, or not allowed, so every other attempt would be refused too.
+    was_brief: bool = False  # It ended so soon that it was never reported as running.
 
 
 def is_summary_of_end(status: pb.TaskStatus) -> bool:
@@ -44,7 +45,7 @@ def end_of(attempt: Attempt, status: pb.TaskStatus, now: float) -> End:
     time = status.timestamp if status.uuid and status.timestamp else now
     peak = round(status.peak_memory_bytes / MEGABYTE, 1) if status.HasField("peak_memory_bytes") else None
     if status.state == pb.TASK_FINISHED or attempt.is_finished:
-        return End(AttemptState.SUCCEEDED, time, exit_code=0, peak_memory=peak)
+        return End(AttemptState.SUCCEEDED, time, exit_code=0, peak_memory=peak, was_brief=status.has_skipped_states)
     if status.state in PARTITION_AWARE_STATES or status.state == pb.TASK_LOST:
         state = AttemptState.LOST
     elif attempt.is_killed and status.state == pb.TASK_KILLED:
@@ -63,12 +64,14 @@ def end_of(attempt: Attempt, status: pb.TaskStatus, now: float) -> End:
         peak,
         never_ran=attempt.started is None and (status.state == pb.TASK_DROPPED or is_unknown_to_agent),
         is_refused=status.state == pb.TASK_ERROR,
+        was_brief=status.has_skipped_states,
     )
 
 
 def fields_of(attempt: Attempt, framework_id: str, end: End | None = None) -> dict[str, Any]:
     """The fields of an `AttemptRecord`."""
     live = AttemptState.RUNNING if attempt.started else AttemptState.STARTING
+    started = end.time if end and end.was_brief else attempt.started
     fields = {
         "index": attempt.index,
         "number": attempt.number,
@@ -79,7 +82,7 @@ def fields_of(attempt: Attempt, framework_id: str, end: End | None = None) -> di
         "hostname": attempt.agent.hostname,
         "agent_url": attempt.agent.url,
         "launched": round(attempt.launched, 3),
-        "started": attempt.started and round(attempt.started, 3),
+        "started": started and round(started, 3),
         "version": attempt.version,
     }
     if end:

@@ -164,6 +164,7 @@ class Framework:
     def receive(self, event: Event) -> None:
         match event.type:
             case Event.UPDATE:
+                self._matcher.updated(event.update.status)
                 self._update(event.update.status)
             case Event.OFFERS:
                 self._matcher.offered(event.offers.offers)

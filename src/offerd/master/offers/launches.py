@@ -17,6 +17,7 @@ from offerd.master.validation.tasks import check_grouped_task, check_lone_task, 
 from offerd.model.access.redaction import shown_containers, shown_health_checks
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
 from offerd.model.resources.algebra import Resources
+from offerd.model.slots.series import MAX_SERIES_TASKS, can_pass_on
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -38,6 +39,7 @@ class Launcher(AcceptContext):
     """Carries out the launches of one ACCEPT."""
 
     _listing_by_executor: dict[bytes, TaskListing] | None = None  # One task of each executor.
+    _last: tuple[Task, Claim] | None = None  # The task that was launched last.
 
     def launch(self, operation: views.Offer.Operation) -> Job:
         """Each task of a LAUNCH is launched or refused on its own."""
@@ -77,10 +79,12 @@ class Launcher(AcceptContext):
             task.executor = spec.encoded
         record = self._new_task(task, claim, spec)
         check_room_in_report(self.agent, self.framework, len(record.listing.encoded), spec)
-        if spec:
+        is_new = True
+        if task.runs_after:
+            self._join_series(record, claim, task.runs_after)
+        elif spec:
             is_new = self._make_room(spec, claim.resources, "task and its executor")
         else:
-            is_new = True
             self._check_room(claim.resources, "task and its executor")
         self._add(record, claim, time_limit_of(task))
         message = views.RunTaskMessage(
@@ -93,6 +97,20 @@ class Launcher(AcceptContext):
         if (spec or task.container) and may_run_as_root(self.master, self.framework, task):
             message.may_run_as_root = True
         self.master.mailer.send(self.agent.pid, _RUN_TASK, message.SerializeToString())
+
+    def _join_series(self, task: Task, claim: Claim, runs_after: bytes) -> None:
+        """Give the task the allocation of the one before it. If it cannot have that, it may still run elsewhere."""
+        earlier, earlier_claim = self._last or (task, claim)
+        if earlier.id != runs_after or not earlier.allocation:
+            raise InvalidOffersError("`runs_after` does not name a live task that this ACCEPT launched just before it")
+        series = earlier.series or [earlier]
+        if task.executor_id or earlier.executor_id or not self.agent.offerd_version or len(series) == MAX_SERIES_TASKS:
+            raise InvalidOffersError(f"A series has up to {MAX_SERIES_TASKS} commands, and needs `takes_series`")
+        if claim.encoded != earlier_claim.encoded or not can_pass_on(claim.resources):
+            raise InvalidOffersError("A series needs equal resources, with no ports, GPUs, volumes or revocable ones")
+        series.append(task)
+        task.series = earlier.series = series
+        task.allocation = earlier.allocation
 
     def _launch_group(self, group: views.Offer.Operation.LaunchGroup, tasks: list[views.TaskInfo]) -> Job:
         self.require_offers()
@@ -201,7 +219,8 @@ class Launcher(AcceptContext):
         if self._listing_by_executor is not None:
             self._listing_by_executor[task.executor_id] = task.listing
         task.accepted_at = self.master.clock.monotonic()
-        task.allocation = self.acceptance.take(claim.resources, task, time_limit)
+        task.allocation = task.allocation or self.acceptance.take(claim.resources, task, time_limit)
+        self._last = task, claim
         add_task(self.master, task)
         watch_time_limit(self.master, task, time_limit)
 

@@ -264,7 +264,8 @@ class Task(msgspec.Struct, eq=False):
     eviction: pb.TaskStatus.Reason.ValueType | None = None  # Why the master is ending it, unasked.
     running_since: float | None = None  # By the monotonic clock.
     timer: Timer | None = None  # See `tasks.time_limits`.
-    meter: Meter | None = None  # While it has an allocation.
+    meter: Meter | None = None  # While it has an allocation. In a series, only the first live task has it.
+    series: list[Task] | None = None  # The live tasks that share its allocation, in order. See `model.slots.series`.
 
 
 @dataclass(slots=True, eq=False)

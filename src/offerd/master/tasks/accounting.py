@@ -7,6 +7,7 @@ its framework and under its agent's ID.
 
 from collections.abc import Container
 
+from offerd.allocator import Allocation
 from offerd.master import events
 from offerd.master.registry.tables import TaskKey
 from offerd.master.state.master import Master
@@ -30,7 +31,7 @@ def add_task(master: Master, task: Task) -> None:
     if task.framework.tasks.setdefault(task.id, task) is not task:
         task.framework.shadowed_tasks[task] = None
     task.framework.task_counts[task.state] += 1
-    if task.allocation:
+    if task.allocation and task.allocation.owner is task:
         task.meter = master.usage.start(task.framework, task.allocation)
     if master.subscribers.streams:
         master.subscribers.publish("TASK_ADDED", task=task.listing.encoded)
@@ -53,7 +54,7 @@ def record_status(
         if latest_state in TERMINAL_TASK_STATES:
             release_task(master, task)
         _count(master, task.framework, latest_state, status)
-    if task.accepted_at is not None and state == pb.TASK_RUNNING:
+    if task.accepted_at is not None and (state == pb.TASK_RUNNING or status.has_skipped_states):
         task.running_since = now = master.clock.monotonic()
         master.metrics.launch_latency.observe(now - task.accepted_at)
         task.accepted_at = None
@@ -98,7 +99,8 @@ def _count(master: Master, framework: Framework, state: TaskState, status: views
 
 def release_task(master: Master, task: Task) -> None:
     if task.allocation:
-        master.allocator.release(task.allocation)
+        if not (task.series and _pass_on(task, task.allocation, task.series)):
+            master.allocator.release(task.allocation)
         task.allocation = None
         if task.meter:
             master.usage.stop(task.meter)
@@ -110,6 +112,15 @@ def release_task(master: Master, task: Task) -> None:
             master.registry.kills.discard(task.agent.id, (task.framework.id, task.id))
         if task.agent.drain and (task.agent.drain.config.force or task in task.agent.notices):
             master.check_drain_soon(task.agent)
+
+
+def _pass_on(task: Task, allocation: Allocation, series: list[Task]) -> bool:
+    """Take a task out of its series. Returns whether others remain, which then keep the allocation."""
+    series.remove(task)
+    task.series = None
+    if series and allocation.owner is task:
+        allocation.owner, series[0].meter, task.meter = series[0], task.meter, None
+    return bool(series)
 
 
 def remove_task(master: Master, task: Task) -> None:

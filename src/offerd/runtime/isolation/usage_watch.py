@@ -119,7 +119,9 @@ class UsageWatch:
         """The cap on memory leaves room for every request, and for files that ended tasks may have left in memory."""
         caps = CgroupLimits()
         if self._mem:
-            requested = sum(it.allotment.mem for it in self._containers.values() if not it.parent) * MEGABYTE
+            # A container that waits for its turn in a series has no process, and no memory of its own.
+            started = (it for key, it in self._containers.items() if key in self._pids or it.has_nested)
+            requested = sum(it.allotment.mem for it in started if not it.parent) * MEGABYTE
             caps["mem_cap"] = (max(self._mem, int(requested)) + used.shmem + MEMORY_MARGIN) // MEGABYTE * MEGABYTE
         if self._bounds_pids:
             caps["pids"] = max(0, int(pid_room * PIDS_MAX_SHARE))

@@ -10,6 +10,7 @@ import msgspec
 
 from offerd.agent.allotments import Allotment
 from offerd.agent.host import HostError, ProcessSpec
+from offerd.model.slots.series import TURN_SECONDS
 from offerd.runtime.container import HostContainer, LaunchNotes
 from offerd.runtime.isolation.gpus import Gpus
 from offerd.runtime.isolation.limits import enforced_disk, limits_of, memory_bytes, to_bytes
@@ -148,6 +149,8 @@ class LaunchPlanner:
             environment=environment,
             sandbox=container.sandbox.anchored_path,
             survives=spec.survives,
+            report_delay=spec.report_delay,
+            turn=(spec.runs_after, TURN_SECONDS) if spec.runs_after else None,
             user=account,
             rlimits=list(rlimits.values()),
             # Otherwise any user could become root, by mounting a file of their own on /etc/passwd and running `su`.

@@ -10,10 +10,10 @@
                  REPORT                                     whenever a process starts or ends
                  NUMBER                                     so many more requests have been carried out
 
-A REPORT is {"key", "pid", "running", "status", "error", "limitation", "peak_memory"}, where `status` is a wait status.
-An ended process is reported to every new agent until one says `forget`. An upgraded agent meets the supervisor of the
-older release, so a change to these messages, to the names of the fields below or to the journal needs a new VERSION.
-Only a key that is added to `CgroupLimits` needs none.
+A REPORT is {"key", "pid", "running", "status", "error", "limitation", "peak_memory", "is_dropped"}, where `status` is
+a wait status. An ended process is reported to every new agent until one says `forget`. An upgraded agent meets the
+supervisor of the older release, so a change to these messages, to the names of the fields below or to the journal needs
+a new VERSION. Only a key that is added to `CgroupLimits` needs none.
 """
 
 from collections.abc import Sequence
@@ -82,5 +82,7 @@ class LaunchPlan(NamedTuple):
     no_new_privileges: bool = False  # Set-user-ID programs do not work.
     variables_file: str = ""  # More variables. Only the forked process reads them, so no journal has them.
     network: tuple[str, str] | None = None  # The path of a network namespace to join, and the host name to have there.
+    report_delay: float = 0  # Its start is reported after so many seconds, and not by itself if it has ended by then.
+    turn: tuple[str, float] | None = None  # The process that must end first, and how many seconds to wait for that.
     is_killed: bool = False  # The launch was signalled while it waited in the agent, so it only has to be reported.
     refusal: str = ""  # Why the process cannot start, if the agent knows that already.

@@ -16,11 +16,12 @@ from offerd.runtime.supervisor.processes.orphans import is_from_a_task, kill_orp
 from offerd.runtime.supervisor.processes.table import ProcessTable
 from offerd.runtime.supervisor.protocol import EPILOGUE_NAME, JOURNAL_NAME, LAYOUT_NAME, VERSION, LaunchPlan, Record
 from offerd.runtime.supervisor.system import linux, procfs
-from offerd.runtime.supervisor.system.loop import EventLoop, log_line
+from offerd.runtime.supervisor.system.loop import EventLoop, Timer, log_line
 
 READ_BYTES = 1 << 15  # Some twenty launches: between them, exits are reaped and reports go out.
 RECONNECT_SECONDS = 30.0  # How long an agent has to find a new supervisor, before it counts as away.
 CHECK_SECONDS = 0.5
+GATHER_SECONDS = 0.1
 SEARCH_CPU_SHARE = 0.02  # The search for orphans reads all of /proc, so it is rationed.
 ORPHAN_ROUNDS = 100  # How many generations of orphans are killed before the supervisor exits.
 # A request that does no harm if the next supervisor gets it again is confirmed along with the next report.
@@ -48,6 +49,7 @@ class Supervisor:
         self._sigterm_senders: dict[int, int] = {}  # The last one, by the process that got the signal.
         self._agent: socket.socket | None = None
         self._inbox, self._outbox = bytearray(), bytearray()
+        self._gathering: Timer | None = None  # Set while all that is in the outbox may wait.
         self._unconfirmed = 0  # How many requests have been read since the last confirmation.
         self._is_congested = self._must_confirm = self._is_check_due = self._is_stopping = False
         self._alone_since: float = journal.header["alone_since"] or time.monotonic() + RECONNECT_SECONDS
@@ -189,6 +191,7 @@ class Supervisor:
         self._unconfirmed = 0
         self._inbox.clear()
         self._outbox.clear()
+        self._table.drop_waiting()
         self._table.stop_abandoned(time.monotonic() - self._alone_since)
 
     def _receive(self) -> None:
@@ -226,18 +229,29 @@ class Supervisor:
         self._disconnect()
 
     def _confirm(self) -> None:
-        """Tell the agent how many requests are done. By now each launch among them is in the journal, or has failed."""
-        if self._unconfirmed and (self._must_confirm or self._outbox):
+        """Tell the agent how many requests are done. Each launch among them is in the journal, or waits its turn."""
+        is_wanted = self._must_confirm or (self._outbox and not self._gathering)
+        if self._unconfirmed and is_wanted and not self._table.unreleased:
             self._send(self._unconfirmed)
             self._unconfirmed, self._must_confirm = 0, False
 
-    def _send(self, message: Record | int) -> None:
+    def _send(self, message: Record | int, *, may_wait: bool = False) -> None:
+        """A message that may wait leaves with the next that may not, so that the agent gets many at once."""
         if self._agent:
+            if not may_wait:
+                self._stop_gathering()
+            elif not self._outbox:
+                self._gathering = self._loop.call_later(GATHER_SECONDS, self._stop_gathering)
             self._outbox += json.dumps(message).encode() + b"\n"
+
+    def _stop_gathering(self) -> None:
+        if self._gathering:
+            self._gathering.cancel()
+            self._gathering = None
 
     def _flush(self) -> None:
         self._journal.try_to_write()
-        if not (self._agent and self._outbox):
+        if self._gathering or not (self._agent and self._outbox):
             return
         try:
             with contextlib.suppress(BlockingIOError):

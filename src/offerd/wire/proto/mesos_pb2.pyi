@@ -2368,9 +2368,12 @@ class Offer(_message.Message):
     ALLOCATION_INFO_FIELD_NUMBER: _builtins.int
     DOMAIN_FIELD_NUMBER: _builtins.int
     REQUEST_NAME_FIELD_NUMBER: _builtins.int
+    TAKES_SERIES_FIELD_NUMBER: _builtins.int
     hostname: _builtins.str
     request_name: _builtins.str
     """offerd: the request that this offer answers."""
+    takes_series: _builtins.bool
+    """offerd, in an answer to a request: tasks may have TaskInfo.runs_after."""
     @_builtins.property
     def id(self) -> Global___OfferID: ...
     @_builtins.property
@@ -2406,10 +2409,11 @@ class Offer(_message.Message):
         allocation_info: Global___Resource.AllocationInfo | None = ...,
         domain: Global___DomainInfo | None = ...,
         request_name: _builtins.str | None = ...,
+        takes_series: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "domain", b"domain", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "request_name", b"request_name", "unavailability", b"unavailability", "url", b"url"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "domain", b"domain", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "request_name", b"request_name", "takes_series", b"takes_series", "unavailability", b"unavailability", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "attributes", b"attributes", "domain", b"domain", "executor_ids", b"executor_ids", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "request_name", b"request_name", "resources", b"resources", "unavailability", b"unavailability", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "attributes", b"attributes", "domain", b"domain", "executor_ids", b"executor_ids", "framework_id", b"framework_id", "hostname", b"hostname", "id", b"id", "request_name", b"request_name", "resources", b"resources", "takes_series", b"takes_series", "unavailability", b"unavailability", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2499,8 +2503,12 @@ class TaskInfo(_message.Message):
     CHECK_FIELD_NUMBER: _builtins.int
     MAX_COMPLETION_TIME_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    MAY_SKIP_STATES_FIELD_NUMBER: _builtins.int
+    RUNS_AFTER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     data: _builtins.bytes
+    may_skip_states: _builtins.bool
+    """offerd: the agent may leave out the command's TASK_STARTING, and its TASK_RUNNING if it ends at once."""
     @_builtins.property
     def task_id(self) -> Global___TaskID: ...
     @_builtins.property
@@ -2527,6 +2535,10 @@ class TaskInfo(_message.Message):
     def max_completion_time(self) -> Global___DurationInfo: ...
     @_builtins.property
     def limits(self) -> _containers.MessageMap[_builtins.str, Global___Value.Scalar]: ...
+    @_builtins.property
+    def runs_after(self) -> Global___TaskID:
+        """offerd: the task before this one in the LAUNCH, whose resources it gets once that has ended. See Offer.takes_series."""
+
     def __init__(
         self,
         *,
@@ -2545,10 +2557,12 @@ class TaskInfo(_message.Message):
         check: Global___CheckInfo | None = ...,
         max_completion_time: Global___DurationInfo | None = ...,
         limits: _abc.Mapping[_builtins.str, Global___Value.Scalar] | None = ...,
+        may_skip_states: _builtins.bool | None = ...,
+        runs_after: Global___TaskID | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "max_completion_time", b"max_completion_time", "name", b"name", "task_id", b"task_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "max_completion_time", b"max_completion_time", "may_skip_states", b"may_skip_states", "name", b"name", "runs_after", b"runs_after", "task_id", b"task_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "max_completion_time", b"max_completion_time", "name", b"name", "resources", b"resources", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "data", b"data", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "max_completion_time", b"max_completion_time", "may_skip_states", b"may_skip_states", "name", b"name", "resources", b"resources", "runs_after", b"runs_after", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3006,6 +3020,7 @@ class TaskStatus(_message.Message):
     CHECK_STATUS_FIELD_NUMBER: _builtins.int
     LIMITATION_FIELD_NUMBER: _builtins.int
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    HAS_SKIPPED_STATES_FIELD_NUMBER: _builtins.int
     state: Global___TaskState.ValueType
     data: _builtins.bytes
     message: _builtins.str
@@ -3016,6 +3031,8 @@ class TaskStatus(_message.Message):
     uuid: _builtins.bytes
     peak_memory_bytes: _builtins.int
     """offerd: in a task's last update, the most memory that it had in use."""
+    has_skipped_states: _builtins.bool
+    """offerd: the command has started, and this is its first update. See TaskInfo.may_skip_states."""
     @_builtins.property
     def task_id(self) -> Global___TaskID: ...
     @_builtins.property
@@ -3052,10 +3069,11 @@ class TaskStatus(_message.Message):
         check_status: Global___CheckStatusInfo | None = ...,
         limitation: Global___TaskResourceLimitation | None = ...,
         peak_memory_bytes: _builtins.int | None = ...,
+        has_skipped_states: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "has_skipped_states", b"has_skipped_states", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "has_skipped_states", b"has_skipped_states", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

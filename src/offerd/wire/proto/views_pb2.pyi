@@ -45,6 +45,7 @@ class TaskInfo(_message.Message):
     CHECK_FIELD_NUMBER: _builtins.int
     MAX_COMPLETION_TIME_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    RUNS_AFTER_FIELD_NUMBER: _builtins.int
     name: _builtins.bytes
     task_id: _builtins.bytes
     agent_id: _builtins.bytes
@@ -56,6 +57,7 @@ class TaskInfo(_message.Message):
     kill_policy: _builtins.bytes
     check: _builtins.bytes
     max_completion_time: _builtins.bytes
+    runs_after: _builtins.bytes
     @_builtins.property
     def resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
@@ -79,10 +81,11 @@ class TaskInfo(_message.Message):
         check: _builtins.bytes | None = ...,
         max_completion_time: _builtins.bytes | None = ...,
         limits: _abc.Iterable[_builtins.bytes] | None = ...,
+        runs_after: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "max_completion_time", b"max_completion_time", "name", b"name", "task_id", b"task_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "max_completion_time", b"max_completion_time", "name", b"name", "runs_after", b"runs_after", "task_id", b"task_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "max_completion_time", b"max_completion_time", "name", b"name", "resources", b"resources", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check", b"check", "command", b"command", "container", b"container", "discovery", b"discovery", "executor", b"executor", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "max_completion_time", b"max_completion_time", "name", b"name", "resources", b"resources", "runs_after", b"runs_after", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -208,6 +211,7 @@ class TaskStatus(_message.Message):
     CONTAINER_STATUS_FIELD_NUMBER: _builtins.int
     UNREACHABLE_TIME_FIELD_NUMBER: _builtins.int
     CHECK_STATUS_FIELD_NUMBER: _builtins.int
+    HAS_SKIPPED_STATES_FIELD_NUMBER: _builtins.int
     task_id: _builtins.bytes
     state: _mesos_pb2.TaskState.ValueType
     data: _builtins.bytes
@@ -222,6 +226,7 @@ class TaskStatus(_message.Message):
     labels: _builtins.bytes
     container_status: _builtins.bytes
     check_status: _builtins.bytes
+    has_skipped_states: _builtins.bool
     @_builtins.property
     def unreachable_time(self) -> _mesos_pb2.TimeInfo: ...
     def __init__(
@@ -242,10 +247,11 @@ class TaskStatus(_message.Message):
         container_status: _builtins.bytes | None = ...,
         unreachable_time: _mesos_pb2.TimeInfo | None = ...,
         check_status: _builtins.bytes | None = ...,
+        has_skipped_states: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "healthy", b"healthy", "labels", b"labels", "message", b"message", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "has_skipped_states", b"has_skipped_states", "healthy", b"healthy", "labels", b"labels", "message", b"message", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "healthy", b"healthy", "labels", b"labels", "message", b"message", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "has_skipped_states", b"has_skipped_states", "healthy", b"healthy", "labels", b"labels", "message", b"message", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,14 +6,17 @@ kernel may then still tell how one ended: while it is a zombie, or through a pid
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 
 from offerd.runtime.supervisor.channel import ReaperChannel
+from offerd.runtime.supervisor.processes.process import Stage, SupervisedProcess
 from offerd.runtime.supervisor.system import linux, procfs
 from offerd.runtime.supervisor.system.loop import EventLoop
 
 POLL_SECONDS = 0.2
+RELEASE_SECONDS = 1.0  # By now, a child that is not stalled has run its program or exited.
 
 
 class InheritedProcesses:
@@ -55,6 +58,19 @@ class InheritedProcesses:
                 return
             status = _status_of_zombie(pid, fields)
         self._on_exit(pid, linux.status_of_reaped(pidfd) if status is None and pidfd >= 0 else status)
+
+
+def was_never_released(process: SupervisedProcess) -> bool:
+    """Whether the last supervisor died between recording a child and releasing it. That launch counts as never made."""
+    deadline = time.monotonic() + RELEASE_SECONDS
+    while process.stage in (Stage.STARTING, Stage.PREPARING) and time.monotonic() < deadline:
+        fields = procfs.stat(process.leader)
+        if not fields or procfs.birth_in(fields) != process.birth or not procfs.has_run_no_program(fields):
+            break
+        if procfs.is_zombie(fields):
+            return not process.last_signal
+        time.sleep(0.001)
+    return False
 
 
 def _status_of_zombie(pid: int, fields: list[bytes]) -> int | None:

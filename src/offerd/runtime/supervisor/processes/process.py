@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from offerd.runtime.supervisor.output.logfiles import LogSpec
+from offerd.runtime.supervisor.processes.children import Child
 from offerd.runtime.supervisor.protocol import SANDBOX_VARIABLE, LaunchPlan, Record
+from offerd.runtime.supervisor.system.loop import Timer
 
 
 class Stage(Enum):
     """The journal stores these names."""
 
+    WAITING = auto()  # For its turn in a series. It is not in the journal, so the next supervisor does not know it.
     QUEUED = auto()  # Waiting for a fork: that of its provisioner, or its own.
     PREPARING = auto()  # The provisioner fetches its files or its image.
     STARTING = auto()  # Forked, and not yet running its program.
@@ -21,9 +24,11 @@ class Stage(Enum):
 
 
 class Step(Enum):
+    TURN = auto()
     FORK_PROVISIONER = auto()
     PROVISIONED = auto()
     FORK = auto()
+    RETRY = auto()
     EXEC = auto()
     EXIT = auto()
     CLEAR = auto()
@@ -33,10 +38,12 @@ class Step(Enum):
 
 _LIVE = [stage for stage in Stage if stage is not Stage.ENDED]
 TRANSITIONS: dict[tuple[Stage, Step], Stage] = {
+    (Stage.WAITING, Step.TURN): Stage.QUEUED,
     (Stage.QUEUED, Step.FORK_PROVISIONER): Stage.PREPARING,
     (Stage.PREPARING, Step.PROVISIONED): Stage.QUEUED,
     (Stage.PREPARING, Step.FORK): Stage.STARTING,  # In an image, the provisioner has had runc fork the process.
     (Stage.QUEUED, Step.FORK): Stage.STARTING,
+    (Stage.STARTING, Step.RETRY): Stage.QUEUED,  # A cloned child has failed, so a forked one tries.
     (Stage.STARTING, Step.EXEC): Stage.RUNNING,
     (Stage.RUNNING, Step.EXIT): Stage.LINGERING,
     # A failure or a kill can come at any stage, and a new supervisor repeats a clearing that was cut short.
@@ -46,7 +53,7 @@ TRANSITIONS: dict[tuple[Stage, Step], Stage] = {
 }
 
 # Attributes, by their keys in reports and in the journal.
-_OUTCOME = {name: name for name in ("pid", "status", "error", "limitation", "peak_memory")}
+_OUTCOME = {name: name for name in ("pid", "status", "error", "limitation", "peak_memory", "is_dropped")}
 _RECORDED = _OUTCOME | {"group": "cgroup", "is_adopted": "uses_runc"}
 _RECORDED |= {it: it for it in ("parent", "marker", "survives", "notes", "logs", "leader", "birth", "leader_status")}
 _RECORDED["signal"] = "last_signal"
@@ -68,19 +75,27 @@ class SupervisedProcess:
         self.leader = 0  # The PID that leads its session: first the provisioner's, and then its own.
         self.birth = ""  # The leader's `procfs.birth`.
         self.leader_status: int | None = None
-        self.error_pipe = -1  # On which the forked leader says why it cannot run its program.
+        self.child: Child | None = None  # The leader, until it runs its program or has failed to.
         self.uses_runc = self.is_abandoned = False  # An abandoned process is stopped because its agent stayed away.
         self.pid = self.last_signal = 0
         self.has_nested_runc = False  # For a nested container, runc has made cgroups of this one's name too.
         self.stop_signal = 0  # A DOCKER container's. See `STOP_SIGNAL_FILE`.
         self.descendants: Sequence[tuple[int, str]] = ()  # Without cgroups, the PID and birth of each at the SIGTERM.
         self.is_suspended = False  # It counts as ended by SIGTERM, but its exit would kill the rest of its namespace.
+        self.timer: Timer | None = None  # Ends its wait for its turn, and later reports its start.
+        self.successor: SupervisedProcess | None = None  # The next of its series.
+        self.is_dropped = False  # Its turn did not come.
         self.status: int | None = None
         self.error = self.limitation = ""
         self.peak_memory = 0  # In bytes, once it has ended. Zero if that is not known.
 
     def advance(self, step: Step) -> None:
         self.stage = TRANSITIONS[self.stage, step]
+
+    def set_timer(self, timer: Timer | None) -> None:
+        if self.timer:
+            self.timer.cancel()
+        self.timer = timer
 
     def report(self) -> Record:
         return {"key": self.key, "running": self.stage is not Stage.ENDED, **self._fields(_OUTCOME)}

@@ -9,22 +9,22 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import islice
+from itertools import filterfalse
 
 from offerd.runtime.supervisor.cgroups.task_cgroups import Cgroups
 from offerd.runtime.supervisor.output.flushing import Flusher
 from offerd.runtime.supervisor.output.pipes import OutputPipes, logs_of
 from offerd.runtime.supervisor.processes import spawning, terminating
-from offerd.runtime.supervisor.processes.inherited import POLL_SECONDS, InheritedProcesses
+from offerd.runtime.supervisor.processes.children import READY, Child, ClonedChild, can_clone
+from offerd.runtime.supervisor.processes.inherited import POLL_SECONDS, InheritedProcesses, was_never_released
 from offerd.runtime.supervisor.processes.journal import ProcessJournal
 from offerd.runtime.supervisor.processes.orphans import marked_groups
 from offerd.runtime.supervisor.processes.process import Stage, Step, SupervisedProcess, restore
 from offerd.runtime.supervisor.processes.provisioning_queue import ProvisioningQueue
-from offerd.runtime.supervisor.protocol import ERROR_FILE, PID_FILE, STOP_SIGNAL_FILE, CgroupLimits, LaunchPlan, Record
+from offerd.runtime.supervisor.protocol import ERROR_FILE, PID_FILE, STOP_SIGNAL_FILE, CgroupLimits, LaunchPlan
 from offerd.runtime.supervisor.system import linux, procfs
 from offerd.runtime.supervisor.system.loop import EventLoop
 
-FORKS_AT_ONCE = 32
 FIRST_RETRY_SECONDS = 0.001
 LAST_RETRY_SECONDS = 30.0  # A process that SIGKILL has not ended by now is stuck in the kernel.
 ABANDONED_GRACE_SECONDS = 3.0
@@ -37,13 +37,14 @@ class ProcessTable:
         cgroups: Cgroups,
         journal: ProcessJournal,
         pipes: OutputPipes,
-        report: Callable[[Record], None],
+        report: Callable[..., None],
     ) -> None:
         self._loop, self._cgroups, self._journal, self._pipes, self._report = loop, cgroups, journal, pipes, report
         self.known: dict[str, SupervisedProcess] = {}  # By key, until the agent says `forget`.
         self.live: dict[str, SupervisedProcess] = {}  # Those that are not ENDED.
         self.leaders: dict[int, SupervisedProcess] = {}  # By the PID that leads the session.
-        self.due_forks: dict[SupervisedProcess, tuple[Step, spawning.Calls]] = {}
+        self.due_forks: dict[SupervisedProcess, tuple[Step, Callable[[], Child]]] = {}
+        self.unreleased: set[Child] = set()  # Their launches may not be in the journal yet.
         self._nested: dict[str, set[SupervisedProcess]] = {}  # By the key of their parent container.
         self._queue: ProvisioningQueue[SupervisedProcess] = ProvisioningQueue()
         self._preparing: set[SupervisedProcess] = set()
@@ -57,23 +58,19 @@ class ProcessTable:
     def launch(self, plan: LaunchPlan) -> None:
         if plan.key in self.known:
             return
-        process = self.known[plan.key] = self.live[plan.key] = SupervisedProcess(plan.key, plan)
-        if plan.is_killed:
-            self.signal(plan.key, signal.SIGKILL)
-            return
-        with self._clearing_on_error(process):
-            if plan.refusal:
-                raise ValueError(plan.refusal)
-            process.logs = logs_of(plan)
-            self._pipes.open(plan)
-            self._create_cgroups(process, plan)
-            if not plan.prelude:
-                self._schedule_program(process, plan)
-            elif plan.is_queued:
-                self._queue.join(process, (plan.tenant[0], plan.tenant[1]))
-                self._record(process)
-            else:
-                self._schedule_provisioner(process, plan)
+        process = self.known[plan.key] = self.live[plan.key] = SupervisedProcess(plan.key, plan, Stage.WAITING)
+        if plan.is_killed or plan.refusal:
+            process.error, process.status = plan.refusal, signal.SIGKILL if plan.is_killed else None
+            self._clear(process)
+        elif not plan.turn:
+            self._begin(process)
+        elif not (earlier := self.known.get(plan.turn[0])) or earlier.successor:
+            self._drop(process)
+        elif earlier.stage is Stage.ENDED:
+            self._pass_turn(earlier, process)
+        else:
+            earlier.successor = process
+            process.set_timer(self._loop.call_later(plan.turn[1], partial(self._drop, process)))
 
     def signal(self, key: str, number: int) -> None:
         if not (process := self.live.get(key)):
@@ -82,7 +79,7 @@ class ProcessTable:
         if process.stage is Stage.CLEARING:
             return
         self._record(process)
-        if process.stage is Stage.QUEUED:
+        if process.stage in (Stage.WAITING, Stage.QUEUED):
             process.status = signal.SIGKILL
             self._clear(process)
         elif process.stage is Stage.PREPARING or (process.stage is Stage.STARTING and number == signal.SIGKILL):
@@ -117,12 +114,44 @@ class ProcessTable:
                 process.error = "its supervisor was told to stop"
             self.signal(process.key, signal.SIGKILL)
 
-    # From QUEUED to RUNNING.
+    def drop_waiting(self) -> None:
+        """The next agent would not know which processes wait, and would count the resources of each."""
+        for process in list(self.live.values()):
+            self._drop(process)
+
+    # From WAITING to RUNNING.
+
+    def _pass_turn(self, earlier: SupervisedProcess, process: SupervisedProcess) -> None:
+        """One that never ran may have ended before its own turn, while another still has the resources."""
+        self._begin(process) if earlier.pid > 0 else self._drop(process)
+
+    def _drop(self, process: SupervisedProcess) -> None:
+        if process.stage is Stage.WAITING:
+            process.is_dropped = True
+            self._clear(process)
+
+    def _begin(self, process: SupervisedProcess) -> None:
+        plan = process.plan
+        assert plan
+        process.advance(Step.TURN)
+        process.set_timer(None)
+        with self._clearing_on_error(process):
+            process.logs = logs_of(plan)
+            self._pipes.open(plan)
+            self._create_cgroups(process, plan)
+            if not plan.prelude:
+                self._schedule_program(process, plan)
+            elif plan.is_queued:
+                self._queue.join(process, (plan.tenant[0], plan.tenant[1]))
+                self._record(process)
+            else:
+                self._schedule_provisioner(process, plan)
 
     def fork_due(self) -> None:
         self._admit()
         while self.due_forks:
-            self._fork({it: self.due_forks.pop(it) for it in list(islice(self.due_forks, FORKS_AT_ONCE))})
+            with self._clearing_on_error(process := next(iter(self.due_forks))):
+                self._fork(process, *self.due_forks.pop(process))
             self._admit()  # A failed launch may have made room in the queue.
         if self._journal.is_bloated():
             self.rewrite_journal()
@@ -150,65 +179,83 @@ class ProcessTable:
 
     def _schedule_provisioner(self, process: SupervisedProcess, plan: LaunchPlan) -> None:
         process.uses_runc = not plan.program
-        self.due_forks[process] = Step.FORK_PROVISIONER, spawning.provisioner_calls(plan, self._pipes.streams(plan))
+        execution = spawning.of_provisioner(plan, self._pipes.streams(plan))
+        self.due_forks[process] = Step.FORK_PROVISIONER, partial(Child, execution)
 
-    def _schedule_program(self, process: SupervisedProcess, plan: LaunchPlan) -> None:
-        join_files = self._cgroups.layout.join_files(process.cgroup)
-        self.due_forks[process] = Step.FORK, spawning.task_calls(plan, self._pipes.streams(plan), join_files)
+    def _schedule_program(self, process: SupervisedProcess, plan: LaunchPlan, *, may_clone: bool = True) -> None:
+        execution = spawning.of_task(plan, self._pipes.streams(plan), self._cgroups.layout.join_files(process.cgroup))
+        # A parent's cgroup may be short of memory, and the kernel kills all that share the memory of its victim.
+        kind = ClonedChild if may_clone and not plan.parent and can_clone(execution) else Child
+        self.due_forks[process] = Step.FORK, partial(kind, execution)
 
-    def _fork(self, due: dict[SupervisedProcess, tuple[Step, spawning.Calls]]) -> None:
-        """Forks come in a row, since after each one every page that the supervisor writes to costs it a fault."""
-        barrier = spawning.JournalBarrier(self._journal.path)
-        batch = [barrier.calls(process.key) + calls for process, (_, calls) in due.items()]
-        outcomes = dict(zip(due, list(map(spawning.fork, batch)), strict=True))
-        failures = {process: outcome for process, outcome in outcomes.items() if isinstance(outcome, OSError)}
-        forked = {process: outcome for process, outcome in outcomes.items() if not isinstance(outcome, OSError)}
-        for process, (pid, _) in forked.items():
-            self._set_leader(process, pid, due[process][0])
-        try:
-            self._journal.write()
-        except OSError as error:
-            failures |= dict.fromkeys(forked, error)
-        barrier.release(len(forked), are_recorded=not self._journal.unwritten)
-        for process, (_, error_pipe) in forked.items():
-            os.close(error_pipe) if process in failures else self._await_exec(process, error_pipe)
-        for process, failure in failures.items():
-            process.error = spawning.describe(failure)
-            self._clear(process)
+    def _fork(self, process: SupervisedProcess, step: Step, make_child: Callable[[], Child]) -> None:
+        process.child = child = make_child()
+        self._set_leader(process, child.pid, step)
+        self._loop.watch(child.channel, partial(self._hear_child, process, child))
+        self.unreleased.add(child)
+        if process.stage is Stage.PREPARING:
+            self._preparing.add(process)
 
     def _set_leader(self, process: SupervisedProcess, pid: int, step: Step) -> None:
         self.leaders.pop(process.leader, None)
         process.advance(step)
         process.leader, process.birth, process.leader_status = pid, procfs.birth(pid), None
         self.leaders[pid] = process
-        self._record(process)
 
-    def _await_exec(self, process: SupervisedProcess, error_pipe: int) -> None:
-        process.error_pipe = error_pipe
-        self._loop.watch(error_pipe, partial(self._read_error_pipe, process))
-        if process.stage is Stage.PREPARING:
-            self._preparing.add(process)
-            self._report(process.report())
+    def _hear_child(self, process: SupervisedProcess, child: Child) -> bool:
+        """Handle the child's next message, and return whether there was one."""
+        if (message := child.receive()) is None:
+            return False
+        self.unreleased.discard(child)
+        if not message:
+            self._loop.unwatch(child.channel)
+            child.close()
+        elif message.startswith(READY) and process.child is child and self._record_start(process):
+            child.release(message)
+            return True
         else:
-            self._pipes.close_named_streams(process.key)
+            child.dismiss()
+        if process.child is child:
+            process.child = None
+            if message and isinstance(child, ClonedChild):
+                self._fork_again(process)
+            elif message:
+                process.error = message.decode(errors="replace")
+            elif process.stage is Stage.STARTING:
+                self._on_exec(process)
+        return True
 
-    def _read_error_pipe(self, process: SupervisedProcess) -> None:
+    def _record_start(self, process: SupervisedProcess) -> bool:
+        self._record(process)
         try:
-            cause = os.read(process.error_pipe, spawning.MAX_ERROR_BYTES)
-        except BlockingIOError:
-            return
-        self._loop.unwatch(process.error_pipe)
-        os.close(process.error_pipe)
-        process.error_pipe = -1
-        if cause:
-            process.error = cause.decode(errors="replace")
-        elif process.stage is Stage.STARTING:
-            self._on_exec(process)
+            self._journal.write()
+        except OSError as error:
+            process.error = spawning.describe(error)
+            self._clear(process)
+            return False
+        if process.stage is Stage.PREPARING:
+            self._report(process.report())
+        return True
+
+    def _fork_again(self, process: SupervisedProcess) -> None:
+        assert process.plan
+        process.advance(Step.RETRY)
+        self.leaders.pop(process.leader, None)
+        process.leader = 0
+        with self._clearing_on_error(process):
+            self._schedule_program(process, process.plan, may_clone=False)
+        if process.last_signal == signal.SIGKILL:
+            self.signal(process.key, signal.SIGKILL)
 
     def _on_exec(self, process: SupervisedProcess) -> None:
         process.advance(Step.EXEC)
+        self._pipes.close_named_streams(process.key)
+        delay = process.plan.report_delay if process.plan else 0
         process.pid, process.plan = process.leader, None
-        self._report(process.report())
+        if delay:
+            process.set_timer(self._loop.call_later(delay, lambda: self._report(process.report())))
+        else:
+            self._report(process.report())
         if process.last_signal:
             self._deliver(process, process.last_signal)
 
@@ -232,7 +279,7 @@ class ProcessTable:
         elif pid := _pid_from_runc(process):
             process.stop_signal = procfs.number(f"{process.plan.scratch}/{STOP_SIGNAL_FILE}")
             self._set_leader(process, pid, Step.FORK)
-            self._pipes.close_named_streams(process.key)
+            self._record(process)
             self._on_exec(process)
             if process.status is not None:
                 self._clear(process)
@@ -299,7 +346,7 @@ class ProcessTable:
         """Write a zombie's status to the journal. Once it is reaped, the kernel would tell no later supervisor."""
         if leader := self.leaders.get(pid):
             leader.leader_status = status
-            self._journal.note(leader.key, {"leader_status": status})
+            self._journal.note(leader.key, leader.record() if leader.child else {"leader_status": status})
         else:  # A process that runc started can exit before its provisioner does.
             for process in self._preparing:
                 if _pid_from_runc(process) == pid:
@@ -330,8 +377,8 @@ class ProcessTable:
             self.evict(key, "disk", cause)
 
     def _on_leader_exit(self, process: SupervisedProcess, status: int | None) -> None:
-        if process.error_pipe >= 0:
-            self._read_error_pipe(process)
+        while process.child and self._hear_child(process, process.child):
+            pass
         if process.stage is Stage.PREPARING:
             self._preparing.remove(process)
             self._queue.leave(process)
@@ -357,8 +404,9 @@ class ProcessTable:
 
     def _clear(self, process: SupervisedProcess) -> None:
         process.advance(Step.CLEAR)
-        process.plan = None
+        process.plan = process.child = None
         self._lingering.discard(process)
+        self._preparing.discard(process)
         self._queue.leave(process)
         self.due_forks.pop(process, None)
         self.leaders.pop(process.leader, None)
@@ -387,6 +435,7 @@ class ProcessTable:
             process.limitation, process.error = process.limitation or "disk", ". ".join(dict.fromkeys(causes))
         process.advance(Step.FLUSHED)
         process.logs = None
+        process.set_timer(None)
         self._record(process)
         self._journal.try_to_write()  # First, or the next supervisor would miss the pipes of a task that has not ended.
         self._pipes.close(key)
@@ -395,7 +444,11 @@ class ProcessTable:
             if not siblings:
                 del self._nested[process.parent]
                 self._remove_parents_cgroup(process.parent, FIRST_RETRY_SECONDS)
-        self._report(process.report())
+        successor, process.successor = process.successor, None
+        has_successor = bool(successor and successor.stage is Stage.WAITING)
+        self._report(process.report(), may_wait=has_successor)  # Its resources are not free, so nobody waits for this.
+        if successor and has_successor:
+            self._pass_turn(process, successor)
 
     def _remove_parents_cgroup(self, key: str, retry: float) -> None:
         """A default executor's cgroup goes with its last task. It may have a process that keeps its namespaces."""
@@ -406,7 +459,7 @@ class ProcessTable:
     # The journal, and taking over from another supervisor.
 
     def rewrite_journal(self) -> None:
-        self._journal.rewrite(process.record() for process in self.known.values())
+        self._journal.rewrite(process.record() for process in self.known.values() if process.stage is not Stage.WAITING)
 
     def watch_as_inherited(self) -> None:
         """Prepare for the fork that replaces the reaper, after which the processes are the new reaper's children."""
@@ -416,7 +469,7 @@ class ProcessTable:
 
     def take_over(self) -> None:
         """Carry on with the processes of the last supervisor, where its journal leaves off."""
-        for process in map(restore, self._journal.found.values()):
+        for process in filterfalse(was_never_released, map(restore, self._journal.found.values())):
             self.known[process.key] = process
             if process.stage is not Stage.ENDED and not self._journal.is_continued:
                 process.advance(Step.REBOOT)

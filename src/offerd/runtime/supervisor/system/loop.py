@@ -14,11 +14,21 @@ from offerd.runtime.supervisor.system import linux
 LONGEST_WAIT_SECONDS = 3600.0
 
 
+class Timer:
+    __slots__ = ("callback",)
+
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self.callback: Callable[[], object] | None = callback
+
+    def cancel(self) -> None:
+        self.callback = None
+
+
 class EventLoop:
     def __init__(self) -> None:
         self._poller = select.epoll()
         self._callbacks: dict[int, Callable[[], object]] = {}
-        self._timers: list[tuple[float, int, Callable[[], object]]] = []
+        self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
 
     def watch(self, descriptor: int, callback: Callable[[], object], *, writing: bool = False) -> None:
@@ -53,17 +63,21 @@ class EventLoop:
         signal.set_wakeup_fd(-1)
         self._poller.close()
 
-    def call_later(self, delay: float, callback: Callable[[], object]) -> None:
-        heapq.heappush(self._timers, (time.monotonic() + delay, next(self._order), callback))
+    def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
+        heapq.heappush(self._timers, (time.monotonic() + delay, next(self._order), timer := Timer(callback)))
+        return timer
 
     def turn(self) -> None:
+        while self._timers and not self._timers[0][2].callback:
+            heapq.heappop(self._timers)
         wait = self._timers[0][0] - time.monotonic() if self._timers else LONGEST_WAIT_SECONDS
         for descriptor, _ in self._poller.poll(min(max(0, wait), LONGEST_WAIT_SECONDS)):
             if callback := self._callbacks.get(descriptor):
                 callback()
         now = time.monotonic()
         while self._timers and self._timers[0][0] <= now:
-            heapq.heappop(self._timers)[2]()
+            if callback := heapq.heappop(self._timers)[2].callback:
+                callback()
 
 
 def log_line(text: str) -> None:

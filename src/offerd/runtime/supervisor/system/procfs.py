@@ -9,13 +9,18 @@ from offerd.runtime.supervisor.protocol import SANDBOX_VARIABLE
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 # Fields of /proc/PID/stat, counted from the one after the command name.
 STATE_FIELD, PARENT_FIELD, GROUP_FIELD, SESSION_FIELD = range(4)
-THREADS_FIELD, START_TIME_FIELD, STATUS_FIELD = 17, 19, 49
+FLAGS_FIELD, THREADS_FIELD, START_TIME_FIELD, STATUS_FIELD = 6, 17, 19, 49
+_PF_FORKNOEXEC = 0x40
+READ_BYTES = 1 << 16
 
 
 def read(path: str) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, READ_BYTES), b""))
+        finally:
+            os.close(descriptor)
     except OSError:
         return b""
 
@@ -70,6 +75,10 @@ def birth_in(fields: list[bytes]) -> str:
 def is_zombie(fields: list[bytes]) -> bool:
     """The state alone does not tell, since a process shows it as soon as its first thread has ended."""
     return fields[STATE_FIELD] in b"ZX" and int(fields[THREADS_FIELD]) <= 1
+
+
+def has_run_no_program(fields: list[bytes]) -> bool:
+    return bool(int(fields[FLAGS_FIELD]) & _PF_FORKNOEXEC)
 
 
 def parent(pid: int) -> int:

@@ -8,6 +8,7 @@ from itertools import count
 from offerd.agent.allotments import Allotment
 from offerd.agent.host import ProcessReport, ProcessSpec, Run, Volume
 from offerd.agent.probing import Endpoint
+from offerd.model.slots.series import TURN_SECONDS
 from offerd.simulator.clock import Process, VirtualTimer
 from offerd.simulator.faults.environment import Environment
 from offerd.wire.proto import mesos_pb2 as pb
@@ -15,6 +16,7 @@ from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 
 REPORT_SECONDS = 0.002
 LONGEST_DEATH_SECONDS = 3.0
+BRIEF_FACTOR = 10
 
 
 @dataclass(eq=False)
@@ -48,6 +50,7 @@ class Program:
             self.status = status
             self.process.die()
             self.supervisor.report(self)
+            self.supervisor.pass_turn(self)
 
 
 class VirtualSupervisor:
@@ -56,6 +59,8 @@ class VirtualSupervisor:
         self.env, self.hostname, self._begin = env, hostname, begin
         self.programs: dict[str, Program] = {}
         self.volumes: set[str] = set()
+        self._waiting: dict[str, tuple[Run, ProcessSpec]] = {}  # The launches of series, by the key that they wait for.
+        self._timers = env.process(hostname)
         self._reports: list[VirtualTimer] = []
         self._pids = count(100)
 
@@ -68,9 +73,31 @@ class VirtualSupervisor:
         self._reports.append(self._agent.call_later(REPORT_SECONDS, self._on_report, program.report()))
 
     def launch(self, run: Run, command: ProcessSpec) -> None:
+        key = command.runs_after
+        if not key or (key in self.programs and not self.programs[key].process.alive):
+            self._start(run, command)
+            return
+        self._waiting[key] = run, command
+        self._timers.call_later(TURN_SECONDS, self.drop, run.container_id)
+
+    def pass_turn(self, program: Program) -> None:
+        if launch := self._waiting.pop(program.run.container_id, None):
+            self._start(*launch)
+
+    def drop(self, key: str) -> None:
+        for run, command in list(self._waiting.values()):
+            if run.container_id == key:
+                del self._waiting[command.runs_after]
+                report = ProcessReport(key, 0, running=False, is_dropped=True)
+                self._reports.append(self._agent.call_later(REPORT_SECONDS, self._on_report, report))
+
+    def _start(self, run: Run, command: ProcessSpec) -> None:
         program = Program(self, run, self.env.process(self.hostname), next(self._pids), command.survives > 0)
         self.programs[run.container_id] = program
-        self.report(program)
+        if command.report_delay:  # Some simulated tasks must end within it, and none is as brief as a real one.
+            program.process.call_later(command.report_delay * BRIEF_FACTOR, self.report, program)
+        else:
+            self.report(program)
         self._begin(program, command.argv[-1])
 
     def restart(self) -> list[ProcessReport]:
@@ -91,10 +118,12 @@ class VirtualSupervisor:
         return [program.report() for program in self.programs.values()]
 
     def _drop_reports(self) -> None:
+        self._waiting.clear()
         while self._reports:
             self._reports.pop().cancel()
 
     def _on_agent_death(self) -> None:
+        self._waiting.clear()
         for program in self.programs.values():
             if not program.outlives_agent and program.process.alive:
                 program.on_abandoned()
@@ -112,11 +141,14 @@ class VirtualHost:
             self._supervisor.launch(run, command)
 
     def signal(self, key: str, number: int) -> None:
-        if self._agent.acts() and (program := self._supervisor.programs.get(key)):
-            if number == signal.SIGKILL:
-                program.exit_slowly(number)
-            else:
-                program.process.call_soon(program.on_terminate)
+        if not self._agent.acts():
+            return
+        if not (program := self._supervisor.programs.get(key)):
+            self._supervisor.drop(key)
+        elif number == signal.SIGKILL:
+            program.exit_slowly(number)
+        else:
+            program.process.call_soon(program.on_terminate)
 
     def forget(self, key: str) -> None:
         if self._agent.acts():

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
-from offerd.model.resources.algebra import Amount, Resources
+from offerd.model.resources.algebra import NOTHING, Amount, Resources
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.kinds import MEM, PORTS, Kind
 from offerd.model.resources.ranges import Ranges
@@ -19,6 +20,8 @@ Operation = pb.Offer.Operation
 
 PROBE_SECONDS = 0.1
 _DURATIONS = (0.01, 1.0, 4.0, 10.0, FOREVER)
+_SERIES_DURATIONS = (0.01, 0.01, 0.1, 4.0)
+_SERIES_RESOURCES = parse_resources("cpus:2")  # Two at once do not fit on a machine, so an overlap shows.
 _MEMORY = Resources({MEM: 32_000})
 _GROUP_RESOURCES = EXECUTOR_RESOURCES + parse_resources("disk:8")
 _SLOT = to_messages(parse_resources("cpus:2;mem:64"))
@@ -48,9 +51,11 @@ class OfferUse:
         return fits
 
     def launch_something(self) -> None:
-        """Launch a command, a task for a custom executor, or a group. Executor IDs are reused on purpose."""
+        """Launch a series, a command, a task for a custom executor, or a group. Executor IDs are reused."""
         style, name = self.env.random.random(), self.framework.name
-        if style < 0.5 or _GROUP_RESOURCES not in self.left:
+        if style < 0.15 and _SERIES_RESOURCES in self.left:
+            self._launch_series()
+        elif style < 0.5 or _GROUP_RESOURCES not in self.left:
             self._launch(self._task(may_borrow=True))
         elif style < 0.85:
             command = pb.CommandInfo(value=EXECUTOR_COMMAND)
@@ -61,6 +66,15 @@ class OfferUse:
             if tasks := [task for task in (self._task(), self._task()) if task]:
                 group = Operation.LaunchGroup(executor=executor, task_group=pb.TaskGroupInfo(tasks=tasks))
                 self.operations.append(Operation(type=Operation.LAUNCH_GROUP, launch_group=group))
+
+    def _launch_series(self) -> None:
+        tasks: list[pb.TaskInfo] = []
+        for seconds in self.env.random.choices(_SERIES_DURATIONS, k=3):
+            self.left += _SERIES_RESOURCES if tasks else NOTHING  # They share one slot.
+            tasks.append(self._task_info(_SERIES_RESOURCES, seconds, None))
+        for earlier, task in pairwise(tasks):
+            task.runs_after.value = earlier.task_id.value
+        self.operations.append(Operation(type=Operation.LAUNCH, launch=Operation.Launch(task_infos=tasks)))
 
     def _executor(self, name: str, resources: Resources, **more: Any) -> pb.ExecutorInfo:
         self.left -= resources
@@ -96,4 +110,5 @@ class OfferUse:
             resources=to_messages(resources),
             executor=executor,
             command=None if executor else pb.CommandInfo(value=name),
+            may_skip_states=self.env.chance(0.5),
         )

@@ -5,6 +5,7 @@ A task's variables are its program:
     SECONDS   how long it runs; without this, until it is stopped
     FAILS     it exits with `FAILURE` in so many attempts, not counting those that use no retry
     ONLY      only the task with this index fails
+    SLOW      the task with this index runs for a second
     READY     after how many seconds its health check passes
 """
 
@@ -44,6 +45,7 @@ class ScriptedTask(TrackedTask):
     def of(cls, info: pb.TaskInfo, framework_id: str, hostname: str) -> "ScriptedTask":
         variables = {it.name: it.value for it in info.command.environment.variables}
         resources, seconds = from_messages(info.resources), float(variables.get("SECONDS", FOREVER))
+        seconds = 1.0 if variables.get("SLOW") == variables["OFFERD_TASK_INDEX"] else seconds
         own = info.task_id.value, framework_id, True, hostname, resources, seconds
         return cls(*own, variables=variables, agent_id=info.agent_id.value)
 

@@ -23,6 +23,7 @@ WEB = "web"  # The service whose updates must keep the wanted number healthy.
 SCHEDULED, FOLLOWER = "tick", "tock"
 INTERVAL, SCHEDULED_RUNS = 5, 5
 MOST_JOBS = 4
+ARRAY_TASKS = 24
 
 T = TypeVar("T")
 
@@ -89,7 +90,11 @@ class SimulatedUsers:
         choice, chance = self._random.choice, self._env.chance
         program = {"SECONDS": choice(["0.1", "1", "4"]), "FAILS": choice("00012"), "ONLY": "0"}
         settings = _settings(program, cpus=choice([0.5, 1]), count=choice([1, 2, 3]), retries=choice([0, 1, 2]))
-        settings |= {"gang": True, "cpus": 0.5} if chance(0.3) else {"max_running": choice([None, 1, 2])}
+        if chance(0.25):  # An array of tasks so brief that they are launched in series, perhaps with one that is not.
+            program |= {"SECONDS": "0.001", "SLOW": str(self._random.randrange(2 * ARRAY_TASKS))}
+            settings |= _settings(program, cpus=1, count=ARRAY_TASKS)
+        else:
+            settings |= {"gang": True, "cpus": 0.5} if chance(0.3) else {"max_running": choice([None, 1, 2])}
         if (earlier := [it.job for it in self.submissions if it.job]) and chance(0.3):
             settings["after"] = [str(choice(earlier))]
         self.submissions.append(Submission(choice(CALLERS), BatchJob(**settings), f"job{len(self.submissions)}"))
