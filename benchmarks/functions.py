@@ -38,6 +38,10 @@ def measure(pool, what, count, work):
     )
 
 
+def share_among_calls(pool, array):
+    return list(pool.map(len, [pool.share(array)] * 40))
+
+
 def compare(new_pool, calls):
     began = time.perf_counter()
     with new_pool() as pool:
@@ -60,7 +64,8 @@ def compare(new_pool, calls):
         measure(pool, "echoes of 1 MB", 200, lambda: list(pool.map(bytes, [block] * 200)))
         if isinstance(pool, offerd.ClusterExecutor):
             array = numpy.arange(6_000_000)
-            measure(pool, "40 calls that share 48 MB", 1, lambda: list(pool.map(len, [pool.share(array)] * 40)))
+            list(pool.map(own_cpu, [numpy.float64(0.5)] * WORKERS))  # Each worker imports NumPy.
+            measure(pool, "40 calls that share 48 MB", 5, lambda: [share_among_calls(pool, array) for _ in range(5)])
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ connection, and ends when this process does.
 
 import asyncio
 import contextlib
+import inspect
 import logging
 import math
 import os
@@ -37,7 +38,7 @@ __all__ = ["OfferdCluster"]
 log = logging.getLogger(__name__)
 
 JOIN_SECONDS = 30  # How long a worker tries to reach the scheduler.
-LEAVE_SECONDS = 2  # How long a worker that the scheduler has removed may take to close.
+LEAVE_SECONDS = 2  # How long a worker may take to close.
 # The pause before a worker is replaced doubles with each start that fails.
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 60.0
 _LOCAL_HTTP = "127.0.0.1:0"  # Dask's web pages ask for no login.
@@ -73,6 +74,11 @@ class OfferdCluster(SpecCluster):  # type: ignore[misc]
             raise TypeError(f"The first argument is the master's address. Did you mean n_workers={master!r}?")
         if not isinstance(n_workers, int) or n_workers < 0:
             raise ValueError(f"n_workers is a count, so it cannot be {n_workers!r}.")
+        if unknown := task_options.keys() - inspect.signature(WorkerFactory).parameters:
+            raise TypeError(
+                f"OfferdCluster has no argument {min(unknown)!r}. A worker's size is `cpus` and `mem`, "
+                "and Dask's own settings go in `worker_options` and `scheduler_options`."
+            )
         variables = _nannys_variables() | dict(environment or {})
         self._factory = WorkerFactory(master, name=name, cpus=cpus, mem=mem, environment=variables, **task_options)
         self._first_workers, self._resources = n_workers, contextlib.AsyncExitStack()
@@ -266,16 +272,15 @@ class _Process(ProcessInterface):  # type: ignore[misc]
             self._failures.add(f"A Dask worker on {worker.host} did not join {self._scheduler_address}. {cause}")
 
     async def _await_removal(self) -> None:
-        """Return when the scheduler has removed the worker, and it has had time to close."""
+        """Return when the worker is unwanted or the scheduler has removed it, and it has had time to close."""
         await race(self._is_removed.wait(), self._is_closing.wait())
         if self.address:
-            await self._remove()
+            self._scheduler.close_worker(self.address)
             await asyncio.sleep(LEAVE_SECONDS)
 
     async def _remove(self) -> None:
         if self.address in self._scheduler.workers:
-            is_expected = self._is_closing.is_set()
-            await self._scheduler.remove_worker(self.address, stimulus_id="offerd-task-ended", expected=is_expected)
+            await self._scheduler.remove_worker(self.address, stimulus_id="offerd-task-ended")
 
 
 def _program() -> Callable[..., None]:

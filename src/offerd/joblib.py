@@ -101,6 +101,7 @@ class OfferdBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         self._depth -= 1
         if not self._depth:
             del self._executor, self._arrays
+            _last_executor.drop_after(self._wanted["idle_timeout"])
 
     def terminate(self) -> None:
         self.reset_batch_stats()
@@ -173,18 +174,31 @@ class _BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _LastExecutor:
-    """Workers are kept from one `Parallel` to the next. An executor that is replaced shuts down once it is unused."""
+    """Workers are kept from one `Parallel` to the next. An executor that is dropped shuts down once it is unused."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._kept: tuple[object, ClusterExecutor] | None = None
+        self._timer = threading.Timer(0, self._drop)
 
     def get(self, options: dict[str, Any], owner: object) -> ClusterExecutor:
         with self._lock:
+            self._timer.cancel()
             key = os.getpid(), owner, options
             if not (self._kept and self._kept[0] == key and self._kept[1].is_open):
                 self._kept = key, ClusterExecutor(**options)
             return self._kept[1]
+
+    def drop_after(self, seconds: float) -> None:
+        with self._lock:
+            self._timer.cancel()
+            self._timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._drop)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _drop(self) -> None:
+        with self._lock:
+            self._kept = None
 
 
 _last_executor = _LastExecutor()

@@ -97,6 +97,8 @@ def test_what_cannot_work_says_why(master, tmp_path):
         dask.wait_for_workers(1, TIMEOUT)
     with pytest.raises(InvalidError, match="not a size"):
         OfferdCluster(master, mem="much")
+    with pytest.raises(TypeError, match="no argument 'cores'"):
+        OfferdCluster(master, cores=2)
     with socket.socket() as unused, pytest.raises(UnavailableError):
         unused.bind(("127.0.0.1", 0))
         OfferdCluster(f"127.0.0.1:{unused.getsockname()[1]}")

@@ -18,7 +18,8 @@ from offerd import ClusterExecutor
 def backend(shared):
     with parallel_config("offerd", master=shared.master.address, cpus=8):
         yield
-    offerd.joblib._last_executor._kept[1].shutdown()
+    offerd.joblib._last_executor.drop_after(0)
+    becomes(lambda: [it for it in shared.master.get("/frameworks")["frameworks"] if it["name"] == "joblib"], [])
 
 
 def test_all_jobs_are_what_the_cluster_holds(master):
