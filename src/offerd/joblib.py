@@ -66,7 +66,7 @@ class OfferdBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         if n_jobs == 1:  # joblib runs the calls itself.
             return 1
         threads = thread_limits(self.inner_max_num_threads or max(1, math.floor(self._options["cpus"])))
-        self._wanted = self._options | {
+        self._wanted: dict[str, Any] = self._options | {
             "max_workers": min(n_jobs, self._max_workers or n_jobs),
             "environment": threads | dict(self._options.get("environment") or {}),
         }

@@ -169,7 +169,11 @@ class Run:
                 await asyncio.sleep(PROGRESS_SECONDS)
                 if self._request.count > 1 and self._console.has_room_for_bar:
                     running = sum(task.state != "TASK_STAGING" for task in job.live.values())
-                    counts = {"running": running, "waiting": job.waiting + len(job.live) - running, "failed": self._failures}
+                    counts = {
+                        "running": running,
+                        "waiting": job.waiting + len(job.live) - running,
+                        "failed": self._failures,
+                    }
                     detail = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
                     bar.update(self._ended, detail)
 
