@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 DESKTOP, PHONE = {"width": 1280, "height": 900}, {"width": 360, "height": 700}
 
-_AUDIT = """async () => (await axe.run({resultTypes: ["violations"]})).violations.map(
+_AUDIT = """async (options) => (await axe.run({...options, resultTypes: ["violations"]})).violations.map(
     (it) => `${it.help}: ${it.nodes.map((node) => node.html.slice(0, 150)).slice(0, 3).join(" | ")}`)"""
 
 
@@ -30,12 +30,16 @@ def settle(page):
 
 
 def check(page):
-    """Require that axe finds no fault as the page is, and that the view fits a phone."""
+    """Require that axe finds no fault, also in the dark on a phone, and that the view fits that phone."""
     settle(page)
     if page.evaluate("!window.axe"):
         page.evaluate(AXE_SCRIPT)
-    assert page.evaluate(_AUDIT) == [], page.url
+    assert page.evaluate(_AUDIT, {}) == [], page.url
     size = page.viewport_size
     page.set_viewport_size(PHONE)
     expect(page.locator("html")).to_have_js_property("scrollWidth", PHONE["width"])
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("html")).to_have_css("color-scheme", "dark")
+    assert page.evaluate(_AUDIT, {"runOnly": ["color-contrast", "scrollable-region-focusable"]}) == [], page.url
+    page.emulate_media(color_scheme="light")
     page.set_viewport_size(size)

@@ -68,7 +68,7 @@ def tabs(browser):
 
 
 @pytest.fixture
-def visit(tabs):
+def visit(tabs, request):
     """Open an address in the user's tab, signed in if the master has credentials. A page's fault fails the test."""
     used = []
 
@@ -89,6 +89,9 @@ def visit(tabs):
 
     yield visit
     for page, faults in used:
-        page.goto("about:blank")  # An open page would keep asking its master.
+        if "teams" in request.fixturenames:  # Its master lasts, so the next test need not load the page again.
+            page.evaluate("location.hash = '#/nowhere'")
+        else:
+            page.goto("about:blank")
         found, faults[:] = faults[:], []
         assert not found

@@ -5,13 +5,12 @@ import re
 from playwright.sync_api import expect
 
 from access.people import ADMIN, ALICE, MALLORY
-from harness.waiting import eventually
 
-from .browsing import rows
+from .browsing import check, rows
 from .site import BATCH, MARKUP, TIGHT_MARKUP
 
 
-def test_every_view_shows_markup_as_text_and_fits_a_phone(site, visit):
+def test_every_view_shows_markup_as_text_and_is_accessible(site, visit):
     views = {
         site.url(): [f"web {MARKUP}", TIGHT_MARKUP, "0.1 of 4", "None of the 1 agent has"],
         site.url("roles"): [TIGHT_MARKUP, "2.5"],
@@ -28,11 +27,10 @@ def test_every_view_shows_markup_as_text_and_fits_a_phone(site, visit):
     }
     for url, texts in views.items():
         page = visit(url, ADMIN)
-        page.set_viewport_size({"width": 380, "height": 700})
         for text in texts:
             expect(page.get_by_role("main")).to_contain_text(text)
         assert page.locator("main :is(img, b, [href^=javascript])").count() == 0
-        eventually(lambda page=page: page.evaluate("document.documentElement.scrollWidth <= innerWidth"))
+        check(page)
     expect(page.get_by_role("banner")).to_contain_text(MARKUP)
 
 
@@ -67,6 +65,7 @@ def test_the_map_leads_to_an_agent_in_either_theme(site, visit):
     expect(page.locator("html")).to_have_css("background-color", "rgb(15, 18, 23)")
     page.locator("canvas").click(position={"x": 9, "y": 9})
     expect(page.get_by_role("heading", level=1)).to_have_text("agent1.localhost")
+    page.evaluate("localStorage.removeItem('theme')")
 
 
 def test_the_overview_counts_tasks_however_they_ended(cluster, visit):

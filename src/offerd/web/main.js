@@ -60,8 +60,9 @@ function open() {
   const subject = JSON.stringify(isSignIn || [view, fields.id, fields.id && fields.framework, viewer.principal]);
   if (subject === opened) return;
   const [, title, draw] = isSignIn ? ["", "Sign in", signIn] : (VIEWS.find(([name]) => name === view) ?? NOWHERE);
+  const kind = view === "attempt" ? (fields.service ? "service" : "job") : view;
   const tab = ([name, text]) =>
-    h("a", { href: href(name), "aria-current": [view, `${view}s`].includes(name) && "page" }, text);
+    h("a", { href: href(name), "aria-current": [kind, `${kind}s`].includes(name) && "page" }, text);
   scope?.close();
   scope = new Scope();
   forgetRights();
