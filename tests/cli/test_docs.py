@@ -78,8 +78,12 @@ def test_the_tutorial(terminal):
 def test_pages_on_the_jobs_framework(terminal, jobs_cluster, page):
     """They share a cluster, whose tasks' ports no other test uses."""
     terminal.use(jobs_cluster.address)
-    text = (DOCS / page).read_text().replace("$ offerd local &\n", "")
+    check_page(terminal, (DOCS / page).read_text().replace("$ offerd local &\n", ""))
+
+
+def check_page(terminal, text):
     for name, content in re.findall(r"^```\w+ title=(\S+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        (terminal.scratch / name).parent.mkdir(exist_ok=True)
         (terminal.scratch / name).write_text(content)
     check_section(terminal, text)
 
@@ -98,5 +102,5 @@ def test_python_examples(terminal):
 def check_programs(terminal, text):
     """Each prints what the block after it shows."""
     for program, expected in zip(blocks(text, "python"), blocks(text, "text"), strict=True):
-        done = terminal.run("-c", program, program=[sys.executable])
+        done = terminal.run("-c", program, program=[sys.executable], cwd=terminal.scratch)
         assert matches(expected, done.stdout), done.stdout + done.stderr

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from offerd.cli.exits import Exit
 from offerd.cli.options import Parser
 from offerd.cli.terminal.tables import note
 from offerd.cli.work.jobs.common import title, with_client
@@ -39,7 +38,7 @@ class _Sandbox(NamedTuple):
     number: int | None = None  # Its index, if its job has other tasks that are copied too.
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("cp", epilog=_EPILOG)
     words = "a job's ID or name, a service, or a task's ID or name; then a file or a folder"
     parser.add_name("source", "job,service,task", metavar="JOB[:INDEX]:PATH|TASK:PATH", help=words)
@@ -50,13 +49,13 @@ def main(arguments: Sequence[str]) -> int:
     if not (options.target and (parts := _SOURCE.fullmatch(options.source))):
         parser.error("name a job or a task, a colon and a path, and then a target, as in: offerd cp 12:model.pt .")
     options.name, options.path, options.index = parts["name"], parts["path"], parts["index"] and int(parts["index"])
-    return with_client(options, _copy_all)
+    with_client(options, _copy_all)
 
 
-async def _copy_all(client: JobsClient, options: argparse.Namespace) -> int:
+async def _copy_all(client: JobsClient, options: argparse.Namespace) -> None:
     work = await find_named_work(client, options.name, options.name, options.framework)
     sandboxes = await (_of_work(client, work, options.index) if work else _of_tasks(client, options))
-    failures: list[str] = []
+    failures: list[OfferdError] = []
 
     async def copy_some() -> None:
         for it in left:
@@ -66,7 +65,7 @@ async def _copy_all(client: JobsClient, options: argparse.Namespace) -> int:
                 target = _target_of(options.target, options.path, it.number)
                 left_out = await copy_out(http, it.agent_url, it.path, options.path, target)
             except OfferdError as error:
-                failures.append(f"Cannot copy from task {it.task_id}. {error}")
+                failures.append(type(error)(f"Cannot copy from task {it.task_id}. {error}"))
             else:
                 for path, cause in left_out:
                     note(f"Left out {path!r} of task {it.task_id}: {cause!r}.")
@@ -74,11 +73,12 @@ async def _copy_all(client: JobsClient, options: argparse.Namespace) -> int:
     left = iter(sandboxes)
     async with AgentHttp(client.login) as http:
         await asyncio.gather(*(copy_some() for _ in range(COPIES_AT_ONCE)))
-    for failure in sorted(failures)[:MAX_FAILURES_SHOWN]:
-        note(failure)
     if failures and sandboxes[1:]:
-        note(f"Copied from {len(sandboxes) - len(failures):,} of {len(sandboxes):,} tasks.")
-    return Exit.FAILURE if failures else 0
+        for failure in sorted(map(str, failures))[:MAX_FAILURES_SHOWN]:
+            note(failure)
+        raise type(failures[0])(f"Copied from {len(sandboxes) - len(failures):,} of {len(sandboxes):,} tasks.")
+    if failures:
+        raise failures[0]
 
 
 def _target_of(target: str, path: str, index: int | None) -> Path:
