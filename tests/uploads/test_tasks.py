@@ -91,7 +91,8 @@ def test_in_an_image(shared, registry, tmp_path):  # noqa: F811
     wheel(write(tmp_path / "p", {"own.py": "WORD = 'own'", "r.txt": f"{OFFLINE}-f .\nplain"}), "plain", "WORD = 'in'")
     script = "python -c 'import own, plain; print(own.WORD, plain.WORD)'; touch own.py; pwd; echo $PYTHONPATH"
     options = {"image": registry.push("app", "env=PYTHONPATH=/image", "workingdir=/"), "upload": tmp_path / "p"}
-    volumes = [f"{os.path.realpath(it)}:{it}:ro" for it in ("/usr", "/lib", "/lib64") if Path(it).exists()]
+    places = "/usr", "/lib", "/lib64", shared.directory / "wheels"
+    volumes = [f"{os.path.realpath(it)}:{it}:ro" for it in places if Path(it).exists()]
     command = Command(["/bin/sh", "-ec", script], requirements=tmp_path / "p/r.txt", volumes=volumes, **options)
     place = "/mnt/mesos/sandbox/_upload"
     assert run_tasks(shared, command, 2) == [f"own in\n{place}\n{place}:/image\n"] * 2

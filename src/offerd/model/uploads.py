@@ -1,4 +1,4 @@
-"""What clients, masters and agents agree on about uploads. `docs/internals/uploads.md` describes their way."""
+"""What clients, masters and agents agree on about uploads."""
 
 import re
 
@@ -9,7 +9,7 @@ from offerd.model import units
 MAX_BYTES = 256 << 20
 MAX_FILES = 50_000
 MAX_ARCHIVE_BYTES = MAX_BYTES + MAX_FILES * 300  # With each member's head and name.
-PIECE_BYTES = 512 << 10  # An upload is sent in pieces, so that other calls and messages come between.
+PIECE_BYTES = 1 << 20  # An upload is sent in pieces, so that other calls and messages come between.
 
 FOLDER = "_upload"  # Where in its sandbox a task has its copy. The sandbox itself has the names of the logs.
 # The variables by which a task asks its agent for these.

@@ -273,7 +273,8 @@ class JobsClient(JobsConnection):
         for (key, settings), (name, pack) in product(named.items(), _UPLOADED.items()):
             if (given := getattr(settings, name)) and (name, given) not in packed:
                 try:
-                    source = given if is_digest(given) else folder / os.path.expanduser(given)  # noqa: PTH111
+                    is_packed = isinstance(given, Upload) or is_digest(given)
+                    source = given if is_packed else folder / Path(given).expanduser()
                     packed[name, given] = await asyncio.to_thread(pack, source)
                 except InvalidError as error:
                     raise InvalidError(f"{key}.{name}: {error}" if key else str(error)) from None

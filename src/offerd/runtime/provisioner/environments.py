@@ -20,6 +20,7 @@ from offerd.runtime.filesystem.trees import remove_tree
 from offerd.runtime.provisioner import locks
 from offerd.runtime.provisioner.bounds import long_work, time_limit
 from offerd.runtime.provisioner.request import (
+    BUILD_FAILURE,
     VENV_IN_IMAGE,
     EnvironmentRequest,
     ProvisionError,
@@ -58,7 +59,7 @@ def provide(
                     _build(request, wanted, venv, variables, image)
             except (OfferdError, OSError) as error:
                 remove_tree(venv.home)
-                raise ProvisionError(f"cannot build the environment of its requirements: {error}") from None
+                raise ProvisionError(f"{BUILD_FAILURE}: {error}") from None
     return venv
 
 

@@ -22,6 +22,7 @@ UPPER_LAYER = "upper"
 RUNC_STATE = "runc"
 
 FETCH_FAILURE = "cannot fetch"  # The message of a failed fetch begins with this.
+BUILD_FAILURE = "cannot build the environment of its requirements"  # The same, for a Python environment.
 ANY_REGISTRY = "*"  # In place of a registry's name, in an image's `docker_config`.
 # What Docker leaves to root in a container, but for raw sockets and `mknod`.
 DEFAULT_CAPABILITIES = (
@@ -204,6 +205,10 @@ class EnvironmentRequest(Struct):
 
     def is_built_on_host(self) -> bool:
         return not self.is_for_images and Venv(self.directory, HOST_VARIANT).is_built()
+
+    def is_built_for_an_image(self) -> bool:
+        """Only a provisioner learns which image a name stands for."""
+        return self.is_for_images and any(Path(self.directory).glob(Venv(self.directory, "*").marker.name))
 
 
 class ProvisionRequest(Struct):

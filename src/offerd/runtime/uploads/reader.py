@@ -12,7 +12,7 @@ from offerd.wire import codec
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.internal_pb2 import ReadUploadMessage, UploadPieceMessage
 
-FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 2.0, 30.0  # For an answer, before the question is repeated.
+FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 2.0, 15.0  # For an answer, before the question is repeated.
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.02, 1.0  # After a refusal.
 
 

@@ -21,6 +21,7 @@ from offerd.runtime.filesystem.background import run_to_end
 from offerd.runtime.launch.scratch import ScratchDirectories
 from offerd.runtime.launch.uploads import archives_in, environments_in, wishes_of
 from offerd.runtime.provisioner.bounds import DiskAllowance
+from offerd.runtime.provisioner.request import BUILD_FAILURE, EnvironmentRequest
 from offerd.runtime.sandboxes.directories import Sandbox, container_path_names
 from offerd.runtime.settings import RuntimeSettings
 from offerd.runtime.uploads.downloads import Downloads
@@ -34,6 +35,7 @@ class _Launch:
     work: asyncio.Task[None] = field(init=False)
     error: str | None = None  # Empty once the launch may go on.
     paths: set[Path] = field(default_factory=set)  # What it needs of the agent's uploads and environments.
+    builds: str = ""  # The directory of the environment that other launches wait for this one to build.
 
 
 class Staging:
@@ -47,7 +49,8 @@ class Staging:
         self.reader = UploadReader()
         self._downloads = Downloads(settings, self.reader)
         self._launches: dict[str, _Launch] = {}  # By key, until the process has started or ended.
-        self._turns: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
+        self._copying: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()  # By framework.
+        self._builds: dict[str, asyncio.Future[str]] = {}  # By directory. Each gives the error of the launch, if any.
 
     def is_ready(self, key: str, spec: ProcessSpec, on_ready: Callable[[str], object]) -> bool:
         """Begin the work for a launch, unless that is done. Once it is, `check` says whether it has failed."""
@@ -61,10 +64,12 @@ class Staging:
         if (launch := self._launches.get(key)) and launch.error:
             raise HostError(launch.error)
 
-    def release(self, key: str) -> None:
+    def release(self, key: str, error: str = "") -> None:
         """The process has started or ended, or the launch has been called off."""
         if launch := self._launches.pop(key, None):
             launch.work.cancel()
+            if launch.builds:
+                self._builds.pop(launch.builds).set_result(error)
 
     def prune(self, unused_for: float) -> None:
         """Remove the uploads and environments that no container has used for so long. Raises `OSError`."""
@@ -81,38 +86,36 @@ class Staging:
     async def _stage(
         self, launch: _Launch, container: HostContainer, spec: ProcessSpec, on_ready: Callable[[str], object]
     ) -> None:
-        async with contextlib.AsyncExitStack() as until_released:
-            try:
-                await self._bring(launch, container, spec, until_released)
-                launch.error = ""
-            except OfferdError as error:
-                launch.error = str(error)
-            on_ready(container.run.container_id)
-            await asyncio.Future()
+        try:
+            await self._bring(launch, container, spec)
+            launch.error = ""
+        except OfferdError as error:
+            launch.error = str(error)
+        on_ready(container.run.container_id)
 
-    async def _bring(
-        self, launch: _Launch, container: HostContainer, spec: ProcessSpec, until_released: contextlib.AsyncExitStack
-    ) -> None:
+    async def _bring(self, launch: _Launch, container: HostContainer, spec: ProcessSpec) -> None:
         settings, framework_id = self._settings, container.run.framework_id
         folder, requirements, environment = wishes_of(settings, container, spec)
         launch.paths = {it.path(settings) for it in (folder, requirements) if it}
         if folder:
             archive = await self._downloads.get(folder, framework_id)
-            async with self._turn(framework_id, COPIES_AT_ONCE):
+            async with self._copying.setdefault(framework_id, asyncio.Semaphore(COPIES_AT_ONCE)):
                 await run_to_end(_copying_steps(archive, container.sandbox, [*container.sandbox.links]))
         if requirements and environment:
             launch.paths |= {Path(environment.directory), Path(environment.cache)}
             with contextlib.suppress(OSError):
                 os.utime(environment.directory)
-            async with contextlib.AsyncExitStack() as turn:
-                if not environment.is_for_images:  # With an image, provisioners run anyway, and take turns by a lock.
-                    await turn.enter_async_context(self._turn(environment.directory, 1))
-                if not environment.is_built_on_host():
-                    await self._downloads.get(requirements, framework_id)
-                    until_released.push_async_exit(turn.pop_all())
+            if not environment.is_built_on_host():
+                await self._downloads.get(requirements, framework_id)
+                await self._await_turn(launch, environment)
 
-    def _turn(self, of: object, most: int) -> asyncio.Semaphore:
-        return self._turns.setdefault(of, asyncio.Semaphore(most))
+    async def _await_turn(self, launch: _Launch, environment: EnvironmentRequest) -> None:
+        """Return once the environment has been built, or this launch is to build it."""
+        while build := self._builds.get(environment.directory):
+            if (error := await asyncio.shield(build)).startswith(BUILD_FAILURE):
+                raise HostError(error)  # To try once more for each task that waits could take hours.
+        if not (environment.is_built_on_host() or environment.is_built_for_an_image()):
+            launch.builds, self._builds[environment.directory] = environment.directory, asyncio.Future()
 
 
 def _copying_steps(archive: Path, sandbox: Sandbox, volumes: list[str]) -> Iterator[None]:

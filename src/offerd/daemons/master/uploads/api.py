@@ -30,7 +30,7 @@ from offerd.wire.proto.internal_pb2 import ReadUploadMessage, UploadPieceMessage
 
 # For how long an agent is told to keep asking. A scheduler may launch a task just before it sends the task's upload.
 UNKNOWN_SECONDS, RECOVERY_SECONDS = 10.0, 120.0
-MAX_BACKLOG_BYTES = 16 * PIECE_BYTES
+MAX_BACKLOG_BYTES = 8 * PIECE_BYTES
 
 
 class _Piece(msgspec.Struct):
