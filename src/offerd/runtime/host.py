@@ -104,7 +104,7 @@ class LinuxHost:
     def _on_report(self, report: ProcessReport) -> ProcessReport:
         self._pids[report.key] = report.pid
         if report.pid or not report.running:
-            self.staging.release(report.key)
+            self.staging.release(report.key, report.error)
         if report.key in self._fetching and (report.pid or not report.running):
             self._count_fetch(report)
         if report.pid and report.key in self.disk.scratch.keys:
