@@ -33,7 +33,7 @@ def release(machine, key):
 
 
 def kernel_tells_statuses():
-    pidfd = os.pidfd_open(pid := os.posix_spawn("/bin/true", ["true"], {}))
+    pidfd = linux.pidfd_open(pid := os.posix_spawn("/bin/true", ["true"], {}))
     os.waitpid(pid, 0)
     status = linux.status_of_reaped(pidfd)
     os.close(pidfd)

@@ -6,7 +6,6 @@ launched inside them, until all have ended. Every other launch goes to the prese
 
 import asyncio
 import contextlib
-import os
 import socket
 import subprocess
 from collections import deque
@@ -22,7 +21,7 @@ from offerd.model.errors import OfferdError
 from offerd.runtime.supervisor import dialing, protocol, version1
 from offerd.runtime.supervisor.cgroups import delegation
 from offerd.runtime.supervisor.cgroups.layout import CgroupLayout
-from offerd.runtime.supervisor.system.linux import closing
+from offerd.runtime.supervisor.system.linux import closing, pidfd_open
 
 log = structlog.get_logger()
 
@@ -139,7 +138,7 @@ class SupervisorConnection:
         """Hang up on a supervisor that has no more processes, and wait for it to exit."""
         self.hang_up()
         loop, exited = asyncio.get_running_loop(), asyncio.Event()
-        with contextlib.suppress(ProcessLookupError, TimeoutError), closing(os.pidfd_open(self.pid)) as process:
+        with contextlib.suppress(ProcessLookupError, TimeoutError), closing(pidfd_open(self.pid)) as process:
             loop.add_reader(process, exited.set)
             try:
                 await asyncio.wait_for(exited.wait(), EXIT_TIMEOUT_SECONDS)

@@ -48,12 +48,12 @@ class Keeper(NamedTuple):
 
     def end(self) -> None:
         # The keeper is this process's child only if no restart came between.
-        with contextlib.suppress(OSError), linux.closing(os.pidfd_open(self.pid)) as process:
+        with contextlib.suppress(OSError), linux.closing(linux.pidfd_open(self.pid)) as process:
             if procfs.birth(self.pid) == self.birth:
-                signal.pidfd_send_signal(process, signal.SIGKILL)
+                linux.pidfd_send_signal(process, signal.SIGKILL)
                 (exited := select.poll()).register(process, select.POLLIN)
                 exited.poll(EXIT_SECONDS * 1000)
-                os.waitid(os.P_PIDFD, process, os.WEXITED | os.WNOHANG)
+                os.waitid(linux.P_PIDFD, process, os.WEXITED | os.WNOHANG)
 
 
 @contextlib.contextmanager

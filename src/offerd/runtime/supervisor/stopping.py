@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import select
 import signal
 import socket
@@ -12,7 +11,7 @@ from pathlib import Path
 from offerd.runtime.supervisor import dialing, version1
 from offerd.runtime.supervisor.processes import journal
 from offerd.runtime.supervisor.protocol import JOURNAL_NAME
-from offerd.runtime.supervisor.system.linux import closing
+from offerd.runtime.supervisor.system.linux import closing, pidfd_open, pidfd_send_signal
 
 STOP_SECONDS = 10.0
 
@@ -37,9 +36,9 @@ def _stop(connection: socket.socket) -> None:
         connection.settimeout(STOP_SECONDS)
         with connection.makefile("rb") as lines:
             greeting = json.loads(lines.readline())
-        with closing(os.pidfd_open(greeting["pid"])) as process:
+        with closing(pidfd_open(greeting["pid"])) as process:
             if greeting["version"] == 1:
-                signal.pidfd_send_signal(process, signal.SIGTERM)
+                pidfd_send_signal(process, signal.SIGTERM)
             else:
                 connection.sendall(b'{"stop": {}}\n')
             select.select([process], [], [], STOP_SECONDS)

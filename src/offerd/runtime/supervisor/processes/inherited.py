@@ -29,7 +29,7 @@ class InheritedProcesses:
             return
         self._watched[pid] = birth, -1
         with contextlib.suppress(OSError):
-            pidfd = linux.keep_open(os.pidfd_open(pid))
+            pidfd = linux.keep_open(linux.pidfd_open(pid))
             if procfs.birth(pid) == birth:
                 self._watched[pid] = birth, pidfd
                 self._loop.watch(pidfd, partial(self._check, pid, birth))

@@ -17,6 +17,8 @@ from offerd.runtime.supervisor.protocol import AnchoredPath, User
 _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
 _CLONE_NEWNS, _CLONE_NEWIPC = 0x20000, 0x8000000
 _SYS_OPEN_TREE, _SYS_MOVE_MOUNT = 428, 429  # The same on all architectures.
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434  # These too.
+P_PIDFD = 3
 _AT_FDCWD, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = -100, 1, 4
 _CLONE_NEWUTS, _CLONE_NEWNET = 0x4000000, 0x40000000
 _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE, _MS_SLAVE = 0x20, 0x1000, 0x4000, 0x40000, 0x80000
@@ -71,6 +73,17 @@ def next_zombie() -> tuple[int, int] | None:
     if found and found.si_code == os.CLD_EXITED:
         return found.si_pid, found.si_status << 8
     return found and (found.si_pid, found.si_status | _CORE_DUMPED * (found.si_code == os.CLD_DUMPED))
+
+
+def pidfd_open(pid: int) -> int:
+    """A Python that was built for an old glibc, as those of conda-forge and uv are, has no calls for pidfds."""
+    pidfd: int = _libc.syscall(_SYS_PIDFD_OPEN, pid, 0)
+    _check(pidfd < 0, f"process {pid}")
+    return pidfd
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _check(_libc.syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, None, 0), "pidfd_send_signal")
 
 
 def status_of_reaped(pidfd: int) -> int | None:
