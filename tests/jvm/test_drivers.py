@@ -13,6 +13,7 @@ from harness.cluster import USER, is_running
 from harness.waiting import TIMEOUT, becomes, eventually, stays
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
+from tls.site import Site
 
 from .puppet import Puppet
 
@@ -188,17 +189,19 @@ def test_roles_stay_suppressed_across_a_restart_of_the_master(cluster, jvm, clas
     assert driver.join() == ABORTED
 
 
-def test_a_credential_logs_in_and_is_in_no_argument_list(cluster, jvm):
-    master = cluster.start_secure_master(("ann", "open-sesame"))
-    driver = jvm()
-    driver.new(framework(), master.address, pb.Credential(principal="ann", secret="wrong"))
-    assert driver.run() == ABORTED
-    assert driver.take("error").startswith("Master refused authentication")
-    credential = pb.Credential(principal="ann", secret="open-sesame")
-    framework_id = register(driver, framework(), cluster.file("address", f"master@{master.address}\r\n"), credential)
-    assert master.frameworks()[framework_id.value]["framework_info"]["principal"] == "ann"
-    child = max(psutil.Process(driver.process.pid).children(), key=psutil.Process.create_time)
-    assert "open-sesame" not in str((child.cmdline(), child.environ()))
+def test_a_credential_logs_in_over_tls_and_is_in_no_argument_list(jvm, tmp_path):
+    with Site(tmp_path) as site:
+        site.start_master("--no-jobs")
+        principal, secret = site.admin.split(":")
+        (address := tmp_path / "address").write_text(f"master@{site.master.address}\r\n")
+        driver = jvm(LIBPROCESS_SSL_ENABLED="1", LIBPROCESS_SSL_CA_FILE=str(site.keys / "ca" / "ca.pem"))
+        register(driver, framework(), f"file://{address}", pb.Credential(principal=principal, secret=secret))
+        [child] = psutil.Process(driver.process.pid).children()
+        assert secret not in str((child.cmdline(), child.environ()))
+        assert principal.encode() in site.master.fetch("/frameworks", site.tls, auth=site.admin)[1]
+        driver.new(framework(), site.master.address, pb.Credential(principal=principal, secret="wrong"))
+        assert driver.run() == ABORTED
+        assert driver.take("error").startswith("Master refused authentication")
 
 
 def test_the_child_ignores_stray_output_and_signals_and_ends_with_its_jvm(cluster, jvm, tmp_path):
