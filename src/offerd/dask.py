@@ -127,6 +127,12 @@ class OfferdCluster(SpecCluster):  # type: ignore[misc]
         self.scale(max(self._first_workers, len(self.worker_spec)))
 
     async def _close(self) -> None:
+        def is_error(record: logging.LogRecord) -> bool:
+            return record.levelno >= logging.ERROR
+
+        # The scheduler would warn of the results and the last heartbeats of the workers that it is closing.
+        (scheduler_log := logging.getLogger("distributed.scheduler")).addFilter(is_error)
+        self._resources.callback(scheduler_log.removeFilter, is_error)
         try:
             await (super()._close() if self.scheduler else Cluster._close(self))
         finally:

@@ -49,6 +49,8 @@ EXIT_SECONDS = 5
 ONE_WRITE_BYTES = 1 << 16
 # A peer whose machine has vanished is given up after a minute and a half.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
+# Linux's numbers. The Pythons of conda-forge and uv lack these names, and `os.memfd_create`.
+_CLOEXEC_AND_SEALABLE, _ADD_SEALS, _NO_SHRINK_GROW_OR_WRITE = 1 | 2, 1033, 2 | 4 | 8
 
 Message = tuple[int, bytes]
 Access = tuple[bytes, bytes, bytes]  # A `FileServer`'s address, its askers' secret, and its own.
@@ -70,11 +72,14 @@ def machine() -> str:
 
 def sealed_file(pieces: Iterable[bytes | memoryview]) -> int:
     """A file in memory that nobody can change. It has no path, so it goes with the last process that has it open."""
-    file = os.memfd_create("offerd-shared", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    import ctypes  # Here, since a worker that receives no value needs neither its time nor its library.
+
+    if (file := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"offerd-shared", _CLOEXEC_AND_SEALABLE))) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
     try:
         with open(file, "wb", closefd=False) as output:
             output.writelines(pieces)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(file, _ADD_SEALS, _NO_SHRINK_GROW_OR_WRITE)
     except BaseException:
         os.close(file)
         raise
