@@ -85,10 +85,10 @@ export function lostAgents(scope, size) {
   };
   const columns = [
     ["Agent", (row) => h("span.stack", agentName(row), attributes(row))],
-    ["State", (row) => badge(row.state)],
-    ["Lost", (row) => ago(row.loss?.time)],
+    ["State", (row) => h("span.stack", badge(row.state), h("span.muted.narrow", ago(row.loss?.time)))],
+    ["Lost", (row) => ago(row.loss?.time), "wide"],
     ["Cause", (row) => h("div.wrapped", row.loss?.cause), "wide"],
-    ["Ran there", (row) => row.loss && ran(row), "wide"],
+    ["Ran there", (row) => row.loss && ran(row), "compact"],
   ];
   const fields = () => ({ ...asked(), state: "disconnected,unreachable,gone,removed", sort: "state" });
   const load = async (query) => {
@@ -107,11 +107,11 @@ export function agents(scope) {
     const columns = [
       ["Agent", agentName],
       ["State", (row) => badge(row.state)],
-      ["CPUs", (row) => meter("cpus", row)],
+      ["CPUs", (row) => meter("cpus", row), "compact"],
       ["Memory", (row) => meter("mem", row), "wide"],
       has("gpus") && ["GPUs", (row) => meter("gpus", row), "wide"],
       has("disk") && ["Disk", (row) => meter("disk", row), "wide"],
-      ["Tasks", (row) => (row.registered ? number(row.tasks) : muted("–")), "right"],
+      ["Tasks", (row) => (row.registered ? number(row.tasks) : muted("–")), "right.wide"],
       ["Attributes", attributes, "wide"],
       ["Version", (row) => row.offerd_version ?? muted("–"), "wide"],
       ["Joined", (row) => ago(row.registered), "right.wide"],

@@ -40,6 +40,7 @@ export function roles(scope) {
   const fields = () => picked("search", "user", "role");
   const none = () => (Object.values(fields()).some(Boolean) ? "No role matches." : NONE);
   const key = legend({ Used: "used", Offered: "offered", ...QUOTA_MARKS });
+  key.classList.add("wide");
   return [
     heading("Roles", muted("Amounts include the roles below. A share is a role's largest part of any resource.")),
     chosenRole(scope),
@@ -125,8 +126,8 @@ function columns(resource, rows, cluster) {
   return [
     ["Role", (role) => branch(role, names)],
     ["Weight", (role) => number(role.weight), "right.wide"],
-    ["Share", share, "right"],
-    [`${resourceTitle(resource)} used`, (role) => amount(resource, own(role.used, resource)), "right.wide"],
+    ["Share", share, "right.wide"],
+    [`${resourceTitle(resource)} used`, (role) => amount(resource, own(role.used, resource)), "right"],
     [`${resourceTitle(resource)} against quota`, standing(resource, rows, cluster), "standing.wide"],
     ["Guarantee", (role) => parted(role.guarantee), "wide"],
     ["Limit", (role) => parted(role.limit), "wide"],

@@ -78,6 +78,7 @@ function taskList(scope, fields, size, owner = {}) {
     h(
       "span.stack",
       h("span.chips", badge(row.state), row.healthy === false && health(row)),
+      row.updated && h("span.muted.narrow", ago(row.updated)),
       inTrouble(row) && row.message && h("span.muted.wrapped.clamped", { title: row.message }, row.message),
     );
   const columns = (rows) => [
@@ -90,7 +91,7 @@ function taskList(scope, fields, size, owner = {}) {
     ["Memory", (row) => amount("mem", row.resources.mem), "right.wide"],
     rows.some((row) => row.ports) && ["Ports", (row) => h("span.name", ports(row.ports ?? "")), "wide"],
     ["Started", (row) => ago(row.started), "right.wide"],
-    ["Changed", (row) => ago(row.updated), "right"],
+    ["Changed", (row) => ago(row.updated), "right.wide"],
   ];
   const asked = () => ({ ...picked("search", "user", "state"), ...fields() });
   const none = () => {
