@@ -180,10 +180,10 @@ def test_the_master_lends_nobody_its_rights(site, verb):
 
 
 def test_the_manual_lists_what_is_there(site):
-    manual = (Path(__file__).parents[2] / "docs" / "reference" / "dashboard.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "reference" / "listings.md").read_text()
     ids = {"task": "crash", "agent": site.agent.id, "framework": site.web.id}
     names = re.findall(r"^\| `/offerd/([a-z-]+)` ", manual, re.MULTILINE)
-    assert len(names) == 12
+    assert len(names) == 13
     for name in names:
         assert site.master.get(f"/offerd/{name}", id=ids.get(name, ""))
     (example,) = re.findall(r"curl '[^']*?(/offerd/[^']*)'", manual)

@@ -120,6 +120,7 @@ def test_roles_name_the_limit_that_holds_them_and_the_overview_has_the_busiest(b
     expect(page.get_by_role("main")).not_to_contain_text("guarantee met")
     assert re.search(r"eng/web .* eng's mem:2G\n", offerd(busy.master, "roles"))
     expect(rows(visit(busy.url), "Roles").first).to_contain_text("zdata")
+    expect(page.get_by_role("link", name="Running jobs")).to_have_text("Running jobs31 waiting")
     expect(rows(visit(busy.url + "roles?search=a1"), "Roles").get_by_role("link")).to_have_text(["a1", "a10", "a11"])
 
 

@@ -23,17 +23,27 @@ const LAYERS = [
 
 export function overview(scope) {
   const about = muted();
-  const draw = (cluster) => {
+  let cluster, jobs;
+  const summary = () => [nextStep(cluster), tiles(cluster, jobs)];
+  const draw = (answer) => {
+    cluster = answer;
     patch(
       about,
       `offerd ${cluster.version} on ${cluster.hostname}, leading for ${duration(cluster.time - cluster.elected)}`,
     );
-    return [nextStep(cluster), tiles(cluster)];
+    return summary();
   };
+  const counts = panel(scope, () => get("overview"), draw);
+  // The jobs framework may be slow or absent, so the other counts do not wait for it.
+  const showJobs = (answer) => {
+    jobs = answer.states;
+    if (counts.querySelector(".tiles")) patch(counts, summary());
+  };
+  scope.watch({ load: () => get("jobs", { limit: 1 }), show: showJobs, fail: () => (jobs = null), seconds: 5 });
   const more = (view, text) => h("a", { href: href(view) }, text);
   return [
     heading("Overview", about),
-    panel(scope, () => get("overview"), draw),
+    counts,
     lostAgents(scope, 3),
     card(
       "Use over time",
@@ -65,9 +75,9 @@ function nextStep({ agents, frameworks }) {
   );
 }
 
-function tiles({ agents, frameworks, tasks, offers, offered, requests }) {
+function tiles({ agents, frameworks, tasks, offers, offered, requests }, jobs) {
   const tile = (view, title, count = 0, notes, otherwise) => {
-    const isPartial = agents.recovering > 0 && view !== "agents";
+    const isPartial = agents.recovering > 0 && !["agents", "jobs"].includes(view);
     return h(
       "a.tile",
       { href: href(view) },
@@ -92,6 +102,8 @@ function tiles({ agents, frameworks, tasks, offers, offered, requests }) {
       tally(frameworks, "active"),
       sum(Object.values(frameworks)) ? "All are connected" : "None has subscribed yet",
     ),
+    jobs &&
+      tile("jobs", "Running jobs", jobs.running, tally({ waiting: jobs.waiting, failed: jobs.failed }), "None waits"),
     tile("tasks", "Running tasks", tasks.TASK_RUNNING, tally(tasks, "TASK_RUNNING"), "None has ended"),
     tile("offers", "Open offers", offers, [], offers ? `${counted(offered.cpus ?? 0, "CPU")} in all` : "None is held"),
     tile("waiting", "Waiting requests", requests, [], requests ? "See why" : "Nothing waits"),
@@ -137,6 +149,6 @@ function charts(scope) {
       box.replaceChildren(...figures);
   };
   const load = () => get("history", { seconds: here().fields.seconds });
-  scope.onChange(scope.watch({ load, show, fail: (error) => box.replaceChildren(problem(error)) }));
+  scope.onChange(scope.watch({ load, show, box, fail: (error) => box.replaceChildren(problem(error)) }));
   return box;
 }
