@@ -19,7 +19,11 @@ export function action({ label, right, ...dialog }) {
   const key = JSON.stringify(right);
   const allowed = isAllowed(key, right);
   const state = { hidden: !allowed, "aria-busy": allowed === undefined && "true" };
-  return h("button", { type: "button", "data-key": label, "data-right": key, ...state, onclick: () => confirm({ label, ...dialog }) }, label);
+  return h(
+    "button",
+    { type: "button", "data-key": label, "data-right": key, ...state, onclick: () => confirm({ label, ...dialog }) },
+    label,
+  );
 }
 
 /** Returns what is known of a right. If that is undefined, or old, it asks, and then shows or hides the buttons. */

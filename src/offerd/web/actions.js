@@ -208,7 +208,8 @@ export function changeQuota(role) {
     label: "Change quota",
     right: { do: "quota", on: role.name },
     question: `Change the quota of ${role.name}?`,
-    detail: "A guarantee is held back for the role, and a limit is the most that it may hold. Write a size as 512M or 16G.",
+    detail:
+      "A guarantee is held back for the role, and a limit is the most that it may hold. Write a size as 512M or 16G.",
     inputs: () => [
       h(
         "div.quota",

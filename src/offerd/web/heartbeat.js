@@ -60,7 +60,7 @@ function reachesLeader(host) {
   const image = new Image();
   image.src = `${location.protocol}//${host}/offerd/web/icon.svg?${Date.now()}`;
   const timer = setTimeout(() => (image.src = ""), TIMEOUT_MS);
-  return new Promise((resolve, reject) => Object.assign(image, { onload: () => resolve(host), onerror: reject })).finally(
-    () => clearTimeout(timer),
-  );
+  return new Promise((resolve, reject) =>
+    Object.assign(image, { onload: () => resolve(host), onerror: reject }),
+  ).finally(() => clearTimeout(timer));
 }

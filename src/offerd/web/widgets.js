@@ -10,7 +10,17 @@ const NOTICE_MS = 8000;
 const TONES = {
   good: ["running", "active", "healthy"],
   busy: ["staging", "starting", "killing", "draining", "recovering", "recovered", "updating", "stopping", "removing"],
-  warn: ["unreachable", "disconnected", "inactive", "deactivated", "drained", "unknown", "waiting", "preempted", "missed"],
+  warn: [
+    "unreachable",
+    "disconnected",
+    "inactive",
+    "deactivated",
+    "drained",
+    "unknown",
+    "waiting",
+    "preempted",
+    "missed",
+  ],
   bad: ["failed", "error", "lost", "dropped", "gone", "gone by operator", "unhealthy", "failing"],
   done: ["finished", "succeeded"],
 };
@@ -55,7 +65,8 @@ export function heading(title, ...beside) {
 export const actions = (...buttons) => h("div.actions", buttons);
 
 export const field = (label, attributes) => h("label.field", h("span", label), h("input", attributes));
-export const checkbox = (label, attributes) => h("label.choice", h("input", { type: "checkbox", ...attributes }), label);
+export const checkbox = (label, attributes) =>
+  h("label.choice", h("input", { type: "checkbox", ...attributes }), label);
 
 /** Says for a few seconds what has been done. */
 export function notify(text) {
