@@ -12,7 +12,7 @@ const rights = new Map();
 export const forgetRights = () => rights.clear();
 
 /**
- * `right` is the question for /offerd/may. `inputs()` makes the dialog's fields, whose values go to `command` and `call`.
+ * `right` is the question for /offerd/may. `inputs()` makes fields, whose values go to `command` and `call`.
  * `command` gives the words of the same command for the shell. `call` makes the change, and says what it has done.
  */
 export function action({ label, right, ...dialog }) {

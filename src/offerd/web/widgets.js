@@ -134,7 +134,7 @@ export function meters(holder) {
   );
 }
 
-/** Each column is its title, a function of a row, and maybe a class: `right`, or `wide` to hide it in a narrow window. */
+/** Each column is its title, a function of a row, and maybe a class: `right`, or `wide` to hide it on a phone. */
 export function table(label, columns, rows) {
   const shown = columns.filter(Boolean);
   const head = h(
@@ -159,7 +159,10 @@ export function problem(error) {
 export function panel(scope, load, draw, { seconds, fail = problem } = {}) {
   const box = h("div.panel", h("p.empty.loading", "Loading…"));
   const show = (value) => patch(box, draw(value));
-  box.refresh = scope.watch({ load, seconds, show, box, fail: (error) => patch(box, fail(error)) });
+  // The first panel of a view draws its heading, so an error in its place needs one.
+  const title = ({ status }) =>
+    box.matches("main > :first-child") && heading(status === 404 ? "Not found" : "Not available");
+  box.refresh = scope.watch({ load, seconds, show, box, fail: (error) => patch(box, title(error), fail(error)) });
   scope.onChange(box.refresh);
   return box;
 }
