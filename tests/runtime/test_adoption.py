@@ -70,6 +70,16 @@ def test_tasks_print_and_end_while_the_agent_is_down_and_the_supervisor_is_kille
     assert (agent.ended(key).status, agent.read(key)) == (5 << 8, numbers(100000))
 
 
+def test_next_supervisor_removes_the_cgroup_of_a_launch_that_was_never_recorded(machine):
+    machine.require()
+    key = machine.launch(WAIT)
+    (stray := Path(machine.layout.directories[0], "stray")).mkdir()
+    os.kill(machine.host.supervisor.pid, signal.SIGKILL)
+    machine.until(lambda: not stray.exists())
+    release(machine, key)
+    assert machine.ended(key).status == 0
+
+
 def test_supervisor_replaces_its_reaper(machine):
     key = machine.launch(f"{WAIT}; seq 100000; exit 3")
     supervisor = psutil.Process(machine.host.supervisor.pid)

@@ -171,5 +171,12 @@ class GroupedStore(GroupCommit):
         self._writer.shutdown(wait=False)
 
     def _begin_write(self, changes: Changes) -> None:
-        written = self._loop.run_in_executor(self._writer, self._backend.write, changes)
-        written.add_done_callback(lambda _: self._committed(written.exception()))
+        self._writer.submit(self._write, changes)
+
+    def _write(self, changes: Changes) -> None:
+        error = None
+        try:
+            self._backend.write(changes)
+        except BaseException as failure:
+            error = failure
+        self._loop.call_soon_threadsafe(self._committed, error)

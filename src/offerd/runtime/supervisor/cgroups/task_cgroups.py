@@ -40,6 +40,9 @@ class Cgroups:
             procfs.write(f"{memory}/memory.oom.group", 1)
         self.limit(cgroup, limits, is_new=True)
 
+    def top_level(self) -> list[str]:
+        return [it.name for root in self._directories[:1] for it in Path(root).glob("*") if it.is_dir()]
+
     def exists(self, cgroup: str) -> bool:
         return all(os.path.isdir(f"{root}/{cgroup}") for root in self._directories)
 

@@ -9,6 +9,7 @@ import select
 import signal
 
 READ_BYTES = 1 << 16
+CLOSE_SECONDS = 0.05
 
 
 def main() -> None:
@@ -17,6 +18,7 @@ def main() -> None:
     poller, watched, rest = select.epoll(), 1, b""
     poller.register(0, select.EPOLLIN)
     while watched:
+        select.select([0], [], [], CLOSE_SECONDS)  # This saves waking up for each pipe that ends.
         for descriptor, _ in poller.poll():
             if descriptor == 0 and (data := os.read(0, READ_BYTES)):
                 *paths, rest = (rest + data).split(b"\0")

@@ -443,18 +443,18 @@ class ProcessTable:
             siblings.remove(process)
             if not siblings:
                 del self._nested[process.parent]
-                self._remove_parents_cgroup(process.parent, FIRST_RETRY_SECONDS)
+                self._remove_unused_cgroup(process.parent, FIRST_RETRY_SECONDS)
         successor, process.successor = process.successor, None
         has_successor = bool(successor and successor.stage is Stage.WAITING)
         self._report(process.report(), may_wait=has_successor)  # Its resources are not free, so nobody waits for this.
         if successor and has_successor:
             self._pass_turn(process, successor)
 
-    def _remove_parents_cgroup(self, key: str, retry: float) -> None:
+    def _remove_unused_cgroup(self, key: str, retry: float) -> None:
         """A default executor's cgroup goes with its last task. It may have a process that keeps its namespaces."""
         is_due = key not in self.known and key not in self._nested
         if is_due and not self._cgroups.clear(key, uses_runc=True) and retry < LAST_RETRY_SECONDS:
-            self._loop.call_later(retry, partial(self._remove_parents_cgroup, key, retry * 1.5))
+            self._loop.call_later(retry, partial(self._remove_unused_cgroup, key, retry * 1.5))
 
     # The journal, and taking over from another supervisor.
 
@@ -484,6 +484,8 @@ class ProcessTable:
             self._adopt(process, groups, were_pipes_held=process.key not in unheld)
         for process in list(self.live.values()):
             self._restore_cgroups(process)
+        for key in self._cgroups.top_level():  # A launch that was never recorded may not be repeated.
+            self._remove_unused_cgroup(key, FIRST_RETRY_SECONDS)
         self.rewrite_journal()
 
     def _record(self, process: SupervisedProcess) -> None:
