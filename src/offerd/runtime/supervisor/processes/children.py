@@ -136,6 +136,13 @@ class ClonedChild(Child):
         )
 
 
+def clone_or_fork(execution: Execution) -> Child:
+    if can_clone(execution):
+        with contextlib.suppress(OSError, struct.error):  # An emulator such as QEMU's refuses to clone.
+            return ClonedChild(execution)
+    return Child(execution)
+
+
 def can_clone(execution: Execution) -> bool:
     """A C string ends at its first NUL, so an execution that has one is left to a fork, which refuses it."""
     functions, names = {function for function, _ in execution.calls}, b"".join(execution.environment)

@@ -15,7 +15,7 @@ from offerd.runtime.supervisor.cgroups.task_cgroups import Cgroups
 from offerd.runtime.supervisor.output.flushing import Flusher
 from offerd.runtime.supervisor.output.pipes import OutputPipes, logs_of
 from offerd.runtime.supervisor.processes import spawning, terminating
-from offerd.runtime.supervisor.processes.children import READY, Child, ClonedChild, can_clone
+from offerd.runtime.supervisor.processes.children import READY, Child, ClonedChild, clone_or_fork
 from offerd.runtime.supervisor.processes.inherited import POLL_SECONDS, InheritedProcesses, was_never_released
 from offerd.runtime.supervisor.processes.journal import ProcessJournal
 from offerd.runtime.supervisor.processes.orphans import marked_groups
@@ -185,8 +185,10 @@ class ProcessTable:
     def _schedule_program(self, process: SupervisedProcess, plan: LaunchPlan, *, may_clone: bool = True) -> None:
         execution = spawning.of_task(plan, self._pipes.streams(plan), self._cgroups.layout.join_files(process.cgroup))
         # A parent's cgroup may be short of memory, and the kernel kills all that share the memory of its victim.
-        kind = ClonedChild if may_clone and not plan.parent and can_clone(execution) else Child
-        self.due_forks[process] = Step.FORK, partial(kind, execution)
+        self.due_forks[process] = (
+            Step.FORK,
+            partial(clone_or_fork if may_clone and not plan.parent else Child, execution),
+        )
 
     def _fork(self, process: SupervisedProcess, step: Step, make_child: Callable[[], Child]) -> None:
         process.child = child = make_child()
