@@ -57,6 +57,8 @@ def test_what_is_half_written_is_left_for_the_next_part(unfinished):
 
 def test_a_part_says_how_it_joins_the_one_before():
     assert [part_of(it).appends for it in (b"more\n", b"\r\nnext", b"\r50%")] == [True, True, False]
+    part = part_of(b"\b\b/ ok")
+    assert (part.appends, part.backspaces, text_of(part)) == (True, 2, "/ ok")
     part = part_of(b"\x1b[2Aa 2\r\x1b[2B")
     assert (part.top, part.rows, part.row) == (-2, [[Span("a 2")], None, None], 0)
     cut = (b"alf\nwhole\n", b"1m50%\r60%", "üü".encode()[1:], b"the end\n")

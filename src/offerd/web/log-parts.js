@@ -61,10 +61,20 @@ export function linesOf(parts) {
     part.rows.forEach((spans, index) => {
       const line = (lines[row + part.top + index] ??= { key: `${part.start} ${part.top + index}`, spans: [] });
       const goesOn = part.top + index === 0 && part.appends && column > 0;
-      if (spans) line.spans = goesOn ? [...line.spans, ...spans] : spans;
+      if (spans) line.spans = goesOn ? [...shortened(line.spans, part.backspaces), ...spans] : spans;
     });
     [row, column] = [row + part.row, part.column];
   }
   while (lines.at(-1)?.spans.length === 0) lines.pop();
   return lines;
+}
+
+function shortened(spans, count) {
+  const kept = [...spans];
+  for (let left = count; left > 0 && kept.length;) {
+    const last = kept.pop();
+    if (last.text.length > left) kept.push({ ...last, text: last.text.slice(0, -left) });
+    left -= last.text.length;
+  }
+  return kept;
 }

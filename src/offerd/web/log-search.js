@@ -54,7 +54,9 @@ export function logSearch(scope, text, onSearch) {
     update();
     onSearch();
   };
-  input.onkeydown = (event) => event.key === "Enter" && step(event.shiftKey ? -1 : 1);
+  input.onkeydown = (event) => {
+    if (event.key === "Enter") step(event.shiftKey ? -1 : 1);
+  };
   scope.signal.addEventListener("abort", clear);
   return {
     controls: h("span.choice.finding", input, status, steppers),

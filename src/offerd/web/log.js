@@ -18,6 +18,7 @@ export function log(scope, source) {
   const body = h("div.panel", notice, text, footer);
   const [drawLines, search] = [lineDrawer(text), logSearch(scope, text, () => readOn())];
   let [held, asked] = [];
+  let isSought = "file" in here().fields; // If so, the card is scrolled to once it has its answer.
 
   const isFollowing = () =>
     text.scrollHeight - text.scrollTop - text.clientHeight < 4 &&
@@ -81,12 +82,18 @@ export function log(scope, source) {
       search.update();
     }
     drawFooter();
+    reveal();
     if (hasChanged) readOn();
   };
   const fail = (error) => {
     if (error.message.endsWith("Cannot read a directory.")) change({ folder: held.path, files: "", file: "" });
     else if (error.status >= 500 && held.parts.length) patch(notice, source.fail(error));
     else clear(source.fail(error));
+    reveal();
+  };
+  const reveal = () => {
+    if (isSought) box.scrollIntoView({ block: "nearest" });
+    isSought = false;
   };
   const open = () => {
     const tab = (path) =>
@@ -103,7 +110,7 @@ export function log(scope, source) {
   scope.onChange(() => {
     if (!open()) return;
     refresh();
-    tabs.scrollIntoView({ block: "nearest" });
+    isSought = true;
   });
   text.onscroll = drawFooter;
   text.onkeydown = (event) => {

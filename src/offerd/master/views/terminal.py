@@ -48,6 +48,7 @@ class Part(Struct):
     top: int  # The number of the first of `rows`. It is negative if the part redraws earlier lines.
     rows: list[list[Span] | None]  # None for a row that was not written to.
     appends: bool  # Whether row 0 goes on where the text before it stopped, and does not replace it.
+    backspaces: int  # If so, how many letters of that text it takes back first.
     row: int  # Where the cursor is at `end`.
     column: int
 
@@ -80,13 +81,14 @@ def render(data: bytes, offset: int, size: int, *, may_skip: bool) -> Steps[Part
     # Text has hardly any of these bytes, and a tenth of random bytes are such. NULs are also what a crash leaves.
     is_binary = (len(data) - len(data.translate(None, _NOT_TEXT))) * 30 > len(data) - data.count(0) + 100
     start = offset + first
-    return Part(start, start + length, size, is_binary, top, rows, screen.appends, screen.row, screen.column)
+    joint, cursor = (screen.appends, screen.backspaces), (screen.row, screen.column)
+    return Part(start, start + length, size, is_binary, top, rows, *joint, *cursor)
 
 
 class _Screen:
     def __init__(self) -> None:
         self.rows: dict[int, _Row] = {}
-        self.row = self.column = self.bottom = 0
+        self.row = self.column = self.bottom = self.backspaces = 0
         self.appends = True
         self._has_moved, self._decoder = False, AnsiDecoder()
 
@@ -113,6 +115,11 @@ class _Screen:
                 row, column = row + 1, 0
             case "\r" | "G":
                 column = min(steps - 1, WIDTH)
+            case "\x08" | "D" if not self._has_moved:
+                if steps > column:  # Into the text before the part.
+                    self.backspaces, self.rows[0] = self.backspaces + steps - column, ([], [])
+                self.column = max(0, column - steps)
+                return
             case "\x08" | "D":
                 column = max(0, column - steps)
             case "C":
