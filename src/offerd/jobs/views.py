@@ -78,7 +78,7 @@ class Views:
 
     def job(self, job: StoredJob, *, in_full: bool = False) -> JobRecord:
         framework, running = self._frameworks[job.framework], self._core.queue.unended.get(job.id)
-        live = len(running.live) if running else 0
+        live = running.running if running else 0
         is_shown = in_full and self._caller.may_see_settings(framework.owner)
         return JobRecord(
             id=str(job.id),
