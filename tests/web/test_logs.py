@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from access.people import ADMIN, MALLORY
+from access.people import ADMIN
 from harness.cluster import Cluster
 from harness.waiting import eventually
 
@@ -197,12 +197,3 @@ def test_an_agent_with_credentials_of_its_own_asks_for_them(site, visit):
         page.get_by_role("button", name="Download ü.html").click()
     assert saving.value.path().read_text() == "<script>alert(1)</script>\n"
     assert AGENT_LOGIN["agent_secret"] not in saving.value.url
-
-
-def test_the_files_of_a_forgotten_task_are_only_for_those_who_may_read_any(site):
-    """This master vouches for nobody, so the agent could not apply the master's ACLs."""
-    query = urlencode({"id": "forgotten", "framework": site.web.id, "agent": site.agent.id, "path": "stdout"})
-    answer = site.master.as_user(MALLORY).request(
-        "POST", f"/offerd/sandbox/read?{query}", urlencode(AGENT_LOGIN).encode()
-    )
-    assert (answer.status, b"There is no task" in answer.body) == (404, True)

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from access.people import ADMIN
+from access.people import ADMIN, MALLORY, NONE, only
 from harness.cluster import Cluster
 from harness.jobs import Jobs, framework_of
 from harness.waiting import eventually
@@ -31,7 +31,13 @@ def shop(script):
 def work(tmp_path_factory):
     """The master keeps one ended task of each framework, so most attempts are known only to the jobs framework."""
     with contextlib.closing(Cluster(tmp_path_factory.mktemp("work"))) as cluster:
-        master = cluster.start_secure_master(ADMIN, FORMULA, jobs=True, max_completed_tasks_per_framework=1)
+        acls = {
+            "access_sandboxes": [{"principals": only(FORMULA[0], "mallory"), "users": NONE}],
+            "run_tasks": [{"principals": only("mallory"), "users": NONE}],  # So she gets no token for the agent.
+        }
+        master = cluster.start_secure_master(
+            ADMIN, FORMULA, MALLORY, jobs=True, acls=acls, max_completed_tasks_per_framework=1
+        )
         cluster.add_agent("cpus:4;mem:1024;ports:[31000-31009]")
         mine, theirs = Jobs(master, auth=ADMIN), Jobs(master, auth=FORMULA)
 
@@ -80,6 +86,14 @@ def test_a_job_leads_to_the_log_of_each_failed_attempt(work, visit):
     page.get_by_role("link", name="1 (failed)").click()
     expect(log).to_have_text("<b>boom 1")
     check(page)
+
+
+def test_the_acls_also_hold_for_a_task_that_the_master_has_forgotten(work):
+    first = work.jobs.attempts(work.ids["sweep"])[-1]
+    query = urlencode({"id": first["task_id"], "framework": first["framework_id"], "path": "stdout"})
+    assert work.master.request("GET", f"/offerd/sandbox/read?{query}").status == 404
+    path = f"/offerd/sandbox/read?{query}&agent={first['agent_id']}"
+    assert [work.master.as_user(it).request("GET", path).status for it in (ADMIN, FORMULA, MALLORY)] == [200, 403, 404]
 
 
 def test_a_job_says_why_it_waits_and_what_waits_for_it(work, visit):

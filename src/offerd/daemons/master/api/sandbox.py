@@ -145,7 +145,7 @@ class SandboxApi:
             return None
         permits = self._access.permits(request.caller)
         if permits and not all(map(permits.allow_all, ("access_sandboxes", "view_frameworks", "view_tasks"))):
-            token = self._vouching.token_for(request.caller, self._agent(agent_id))
+            token = self._vouching.own_token(request.caller, self._agent(agent_id))
             if not token or request.form.get("agent_principal"):
                 return None
         task = pb.Task()

@@ -56,14 +56,14 @@ class Vouching:
         For a principal of --credentials who gets none of her own, it stands for the secret that she would send.
         """
         evaluator, name = self._master.evaluator, caller.principal
-        if token := self._own_token(caller, agent):
+        if token := self.own_token(caller, agent):
             return token
         if not (self._signer and agent.offerd_version and name) or name in evaluator.logins:
             return None
         proof = proof_of(evaluator.secret_digest(name), agent_id := ids.text(agent.id))
         return self._signer.sign(agent_id, 0, evaluator.permits(name).claims(), proof)
 
-    def _own_token(self, caller: Caller, agent: Agent) -> str | None:
+    def own_token(self, caller: Caller, agent: Agent) -> str | None:
         """A principal of --credentials gets a token only if it gives her nothing that a task as root would not."""
         evaluator, principal = self._master.evaluator, caller.principal
         permits, login = evaluator.permits(principal), evaluator.logins.get(principal or "")
@@ -80,7 +80,7 @@ class Vouching:
             # An agent with an identity is not trusted with anything that is good at the master.
             is_shared = agent.id not in self._master.registry.agent_owners
             is_user = caller.principal in self._master.evaluator.logins
-            answer = AgentLogin(self._own_token(caller, agent), may_send_secret=is_shared and not is_user)
+            answer = AgentLogin(self.own_token(caller, agent), may_send_secret=is_shared and not is_user)
         return Response(200, msgspec.json.encode(answer), JSON.value, PRIVATE)
 
     def _on_change(self, login: Login) -> None:
