@@ -25,7 +25,8 @@ READS = (
     "agents?search=rack:r12 agent-map?group=rack tasks?limit=50 tasks?state=active tasks?state=failed tasks?role=team1 "
     "tasks?agent={agent} tasks?match=framework3.123 tasks?search=FRAMEWORK3.12 tasks?search=work tasks?offset={last} "
     "task?id=framework3.1 jobs?limit=50&sort=failures jobs?limit=50&search=train-9 jobs?after=1 "
-    "jobs/attempts?job=1&state=failed jobs/services jobs/schedules usage?by=day,role"
+    "jobs/attempts?job=1&state=failed jobs/services jobs/schedules usage?by=day,role "
+    "offer-holders roles?sort=use agents?user=nobody&limit=50"
 )
 PAGES = {
     "": ".chart canvas[width]",
@@ -33,6 +34,7 @@ PAGES = {
     "agents": "canvas",
     "frameworks": "table",
     "tasks": "table",
+    "offers": "table",
     "jobs": "table",
     "job?id=1": "table[aria-label=Attempts]",
     "services": "table",

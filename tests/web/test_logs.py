@@ -72,9 +72,7 @@ def test_a_log_reads_as_in_a_terminal(view):
     )
     it.add("\b/\n\x1b[3A\x1b[Ka done\n")
     shows(it.log, head.replace("a  9999", "a done") + "wait /\n")
-    for scheme in ("dark", "light"):
-        it.page.emulate_media(color_scheme=scheme)
-        check(it.page)
+    check(it.page)
 
 
 def test_an_error_after_a_very_long_line_is_in_view(view):

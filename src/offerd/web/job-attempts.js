@@ -87,7 +87,7 @@ export function failuresCard(scope, work) {
 
 export function attemptsCard(scope, work) {
   const label = work.job ? "Task index" : "Instance index";
-  const index = h("input.index", { type: "search", inputmode: "numeric", placeholder: label, "aria-label": label });
+  const index = h("input.index", { type: "search", inputmode: "numeric", placeholder: "Index", "aria-label": label });
   index.value = here().fields.index ?? "";
   index.oninput = () => change({ index: index.value.replace(/\D/g, "").slice(0, 9), page: "" });
   const load = () => {

@@ -62,7 +62,7 @@ export function jobs(scope) {
   const fail = (error) => (patch(states), unavailable(error));
   const fields = () => ({ ...picked(...FILTERS), sort: here().fields.sort || "failures" });
   const tools = [
-    finder(scope, "Search name, ID, user or role"),
+    finder(scope, "Search name, ID or user"),
     choice(scope, "Order", "sort", ORDERS),
     filters(scope, "after", "needed_by"),
   ];

@@ -83,7 +83,7 @@ export function log(scope, source) {
     }
     drawFooter();
     reveal();
-    if (hasChanged) readOn();
+    if (hasChanged) queueMicrotask(readOn); // Only once the watch is done with this answer.
   };
   const fail = (error) => {
     if (error.message.endsWith("Cannot read a directory.")) change({ folder: held.path, files: "", file: "" });
