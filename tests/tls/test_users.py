@@ -9,6 +9,8 @@ import pytest
 from access.people import User
 from harness.cluster import USER
 from harness.waiting import eventually
+from offerd import Upload
+from uploads.projects import write
 
 from .conftest import MASTER_IP, trusting
 from .site import FIRST, Site
@@ -55,6 +57,22 @@ def test_a_revocation_with_teardown_leaves_no_job_service_or_schedule_and_later_
         assert site.master.fetch("/roles", site.tls, auth=login)[0] == 401
     lines = map(json.loads, (site.master.work_dir / "audit.log").read_text().splitlines())
     assert [it.get("claimed") for it in lines if it["action"] == "GET /roles"] == ["dave", None]
+
+
+def test_the_digest_of_an_upload_gives_another_user_nothing(site, tmp_path):
+    folder = write(tmp_path / "project", {"secret": "hers"})
+    digest, on_first = Upload.of_folder(folder).digest, f"--constraint=hostname={FIRST}"
+    _, guesser = (site.add_user(name, "--run-as", USER) for name in ("uploader", "guesser"))
+    job = site.run("submit", "--upload", folder, on_first, "--wait", "cp", "secret", "copy", user="uploader").strip()
+    through_a_task = site.spawn("run", f"--env=OFFERD_UPLOAD={digest}", on_first, "ls", "-R", user="guesser")
+    site.run("cp", f"{job}:copy", tmp_path, user="uploader")
+    assert (tmp_path / "copy").read_text() == "hers"
+    assert "has no upload" in site.run("submit", "--upload", digest, "true", user="guesser", fails=True)
+    assert json.loads(site.master.fetch("/offerd/jobs/uploads", site.tls, auth=guesser)[1])["of_ended"] == []
+    by_digest = json.dumps({"name": digest[7:39], "offset": 0})
+    assert site.master.fetch("/offerd/uploads/copy", site.tls, by_digest, auth=guesser)[0] == 404
+    shown, errors = through_a_task.communicate(timeout=60)
+    assert not shown and "no such upload of this task's user" in errors
 
 
 def test_an_agent_takes_orders_from_a_master_of_any_local_user_who_has_its_certificate(site):

@@ -103,10 +103,11 @@ def test_requirements_take_along_what_they_name_by_relative_paths(tmp_path):
     lines = [
         "\ufeffnumpy >= 1 # comment",
         "-r more/base.txt",
-        "--find-links=wheels",
-        "-e ./lib[fast]",
+        "--find-links='wheels'",
+        "-e ./lib[fast] ; os_name == 'posix'",
         "b @ file:./wheels/b-1.0-py3-none-any.whl ; os_name == 'posix' \\\r\n --hash=sha256:0",
         "c @ https://example.invalid/c.whl",
+        "d @ /on/the/agent/d.whl",
         "-f /on/the/agent",
         "--index-url https://example.invalid/simple",
     ]
@@ -120,9 +121,9 @@ def test_requirements_take_along_what_they_name_by_relative_paths(tmp_path):
         "numpy >= 1",
         "-r .0.txt",
         "--find-links ./.2",
-        "./.3[fast]",
+        "./.3[fast] ; os_name == 'posix'",
         f"b @ ./.4/{name} ; os_name == 'posix'   --hash=sha256:0",
-        *lines[-3:],
+        *lines[-4:],
     ]
     assert Upload.of_requirements(write(top, {"main.py": "edited"}) / "r.txt") == upload
     wheel(top / "wheels", "b", "edited")

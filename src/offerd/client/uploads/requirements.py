@@ -19,8 +19,9 @@ _OPTION = re.compile(
 )
 # A line that may name a path: `./lib`, `wheels/a.whl` or `name @ ./lib`, then extras, a marker or options.
 _PATH = re.compile(
-    r"(?P<name>[\w.-]+(?:\[.*?\])?\s*@\s*)?(?:file:)?(?P<path>[^/$~][^:;\[]*?)(?P<rest>|\s*[;\[].*|\s+--.*)"
+    r"(?P<name>[\w.-]+(?:\[.*?\])?\s*@\s*)?+(?:file:)?(?P<path>[^/$~][^:;\[]*?)(?P<rest>|\s*[;\[].*|\s+--.*)"
 )
+_QUOTED = re.compile(r"^([\"'])(.*)\1$")
 _LOOKS_LOCAL = re.compile(r"\..*|.*/.*|.*\.(whl|zip|tar\.gz)")
 
 
@@ -52,7 +53,7 @@ class _Bundle:
     def _rewrite(self, line: str, file: Path, including: tuple[Path, ...]) -> tuple[str, list[Member]]:
         option = _OPTION.match(line)
         kind, value = (option.lastgroup, line[option.end() :]) if option else (None, line)
-        found = None if value.startswith("-") else _PATH.fullmatch(value.strip("\"'"))
+        found = None if value.startswith("-") else _PATH.fullmatch(_QUOTED.sub(r"\2", value))
         if not found or not (kind or found["name"] or _LOOKS_LOCAL.fullmatch(found["path"])):
             return line, []
         # pip takes a package's path as from where it is run, and an option's as from the file.
@@ -61,9 +62,8 @@ class _Bundle:
         number = next(self._numbers)
         if kind == "file":
             assert option
-            return f"{option['file']} .{number}.txt", [
-                *self.rewritten(path, f".{number}.txt", (*including, file.resolve()))
-            ]
+            included = self.rewritten(path, name := f".{number}.txt", (*including, file.resolve()))
+            return f"{option['file']} {name}", list(included)
         folder, members = f".{number}", [Member(1, f".{number}")]
         if kind == "links" and path.is_dir():  # git usually ignores a folder of wheels.
             members += map(_file, sorted(it for it in path.iterdir() if it.is_file() and it.name[0] != "."))

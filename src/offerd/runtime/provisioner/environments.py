@@ -103,7 +103,8 @@ def _lay_out(wanted: EnvironmentRequest, venv: Venv, owner: tuple[int, int] | No
     with linux.opened([venv.home]) as directory:
         for _ in unpacking_steps(wanted.archive, directory, _SOURCE, owner):
             pass
-    file = next((it.name for it in (home / _SOURCE).iterdir() if it.name[0] != "."), "requirements.txt")
+    with linux.opened([venv.home, _SOURCE], os.O_DIRECTORY) as source:
+        file = next((name for name in os.listdir(source) if name[0] != "."), "requirements.txt")  # noqa: PTH208
     for path in (home, cache):
         os.chown(path, *owner or (-1, -1))
         os.utime(path)

@@ -40,10 +40,7 @@ class _Launch:
 
 class Staging:
     def __init__(
-        self,
-        settings: RuntimeSettings,
-        scratch: ScratchDirectories,
-        containers: Mapping[str, HostContainer],
+        self, settings: RuntimeSettings, scratch: ScratchDirectories, containers: Mapping[str, HostContainer]
     ) -> None:
         self._settings, self._scratch, self._containers = settings, scratch, containers
         self.reader = UploadReader()

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn, TypeAlias
 import msgspec
 import structlog
 
-from offerd.daemons.master.api.agent_client import AgentClient
+from offerd.daemons.master.api.agent_client import BAD_GATEWAY, AgentClient
 from offerd.daemons.master.uploads.files import NAME_PATTERN, StoredUpload, UploadFiles
 from offerd.daemons.shell import Shell
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError, OfferdError
@@ -113,8 +113,10 @@ class Copier:
                     try:
                         await self._fetch(address, upload)
                     except OfferdError as error:
-                        is_lacking = isinstance(error, HttpError) and error.status == 404
-                        causes[address] = f"{address} lacks them too." if is_lacking else str(error)
+                        status = error.status if isinstance(error, HttpError) else None
+                        causes[address] = f"{address} lacks them too." if status == 404 else str(error)
+                        if status == BAD_GATEWAY:
+                            break
         if missing := [it for it in missing if not self._files.has(it.name)]:
             log.warning("this master lacks some uploads", count=len(missing), reason=" ".join(causes.values()) or None)
         return not missing
