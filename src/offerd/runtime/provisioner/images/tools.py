@@ -13,7 +13,7 @@ from offerd.runtime.provisioner.bounds import DiskAllowance, limit_program, too_
 from offerd.runtime.provisioner.request import ProvisionError
 from offerd.runtime.supervisor.protocol import MEGABYTE
 from offerd.runtime.supervisor.system import procfs
-from offerd.runtime.supervisor.system.linux import closing
+from offerd.runtime.supervisor.system.linux import closing, pidfd_open
 
 MIN_MEMORY = 512 * MEGABYTE  # This is address space, of which a Go program takes much.
 MAX_OUTPUT_BYTES = 8 * MEGABYTE  # skopeo refuses a manifest or a configuration of half that.
@@ -50,7 +50,7 @@ class Tools:
 
     def _watch(self, process: "subprocess.Popen[bytes]", timeout: float) -> None:
         began, written = time.monotonic(), 0
-        with closing(os.pidfd_open(process.pid)) as exited:
+        with closing(pidfd_open(process.pid)) as exited:
             is_over = False
             while not is_over:
                 is_over = bool(select.select([exited], [], [], WATCH_SECONDS)[0])
