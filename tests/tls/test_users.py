@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import socket
 
 import pytest
 
@@ -65,7 +66,12 @@ def test_the_digest_of_an_upload_gives_another_user_nothing(site, tmp_path):
     _, guesser = (site.add_user(name, "--run-as", USER) for name in ("uploader", "guesser"))
     job = site.run("submit", "--upload", folder, on_first, "--wait", "cp", "secret", "copy", user="uploader").strip()
     through_a_task = site.spawn("run", f"--env=OFFERD_UPLOAD={digest}", on_first, "ls", "-R", user="guesser")
-    site.run("cp", f"{job}:copy", tmp_path, user="uploader")
+    with socket.socket() as dead:  # She lists a master that is down first, as after a failover.
+        dead.bind((MASTER_IP, 0))
+        config, listed = site.folder / "uploader/config.toml", f'"https://{MASTER_IP}:{dead.getsockname()[1]}", '
+        config.write_text(config.read_text().replace("masters = [", f"masters = [{listed}"))
+        assert listed in config.read_text()
+        site.run("cp", f"{job}:copy", tmp_path, user="uploader")
     assert (tmp_path / "copy").read_text() == "hers"
     assert "has no upload" in site.run("submit", "--upload", digest, "true", user="guesser", fails=True)
     assert json.loads(site.master.fetch("/offerd/jobs/uploads", site.tls, auth=guesser)[1])["of_ended"] == []

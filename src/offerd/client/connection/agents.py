@@ -87,8 +87,9 @@ class AgentHttp(Http):
     async def _fetch_login(self, agent: URL) -> AgentLogin:
         if self._master is None:
             self._master = await MasterConnection(self._login.master).__aenter__()
+        master, query = self._master, {"agent": f"{agent.host}:{agent.port}"}
         try:
-            return await self._master.get_as(AgentLogin, "/offerd/token", {"agent": f"{agent.host}:{agent.port}"})
+            return await master.ask_any(lambda _: master.get_as(AgentLogin, "/offerd/token", query))
         except NotFoundError:  # The master is Mesos's, or offerd 0.1.0.
             return AgentLogin(may_send_secret=True)
         except NoLeaderError as error:  # The request has been repeated already.

@@ -1,7 +1,7 @@
 """Raw calls to the leading master. This imports no protobuf until a message is given to it."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import msgspec
@@ -66,13 +66,17 @@ class MasterConnection:
         return decode_answer(url, await self.http.fetch(url, None, {}), kind)
 
     async def is_offerd(self) -> bool:
-        """Whether the master is offerd, not Mesos. If it does not answer, the others in config.toml are tried."""
+        """Whether the master is offerd, not Mesos."""
+        return await self.ask_any(self._check_version)
+
+    async def ask_any(self, read: Callable[[URL], Awaitable[T]]) -> T:
+        """Read from the master. If it does not answer, the others in config.toml are tried."""
         for _ in range(self.leader.spare_masters):
             try:
-                return await self._check_version(url := await self.leader.url())
+                return await read(url := await self.leader.url())
             except UnreachableError:
                 self.leader.pass_over(url)
-        return await self._check_version(await self.leader.url())
+        return await read(await self.leader.url())
 
     async def _check_version(self, url: URL) -> bool:
         """Even a busy master answers this at once, so the timeout is short."""
