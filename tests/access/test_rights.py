@@ -134,7 +134,7 @@ COMMAND_LINES = {
     "frameworks": LISTS_WORK,
     f"why {TASK}": (SEES, SEES, HIDDEN, SEES, NO, NO),
     f"logs {TASK}": ENTERS,
-    f"cp {TASK}:stdout {{scratch}}": (OK, OK, HIDDEN, NO, NO, NO),
+    f"cp {TASK}:stdout {{scratch}}.copy": (OK, OK, HIDDEN, NO, NO, NO),
     f"exec {TASK} -- echo {TASK}": ENTERS,
     "kill spare --yes": ENDS,
     "teardown spare --yes": ENDS,
