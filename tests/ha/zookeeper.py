@@ -50,7 +50,10 @@ def running(directory, *settings):
 
 
 class Relay:
-    """Clear `up` or `down` to hold back what goes to or comes from ZooKeeper."""
+    """Clear `up` or `down` to hold back what goes to or comes from ZooKeeper.
+
+    Or set `last_request` to bytes of a request, to have `down` cleared as that request passes.
+    """
 
     def __init__(self, target):
         self._target, self._sockets = target, []
@@ -61,6 +64,7 @@ class Relay:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def heal(self):
+        self.last_request = None
         self.up.set()
         self.down.set()
 
@@ -88,6 +92,8 @@ class Relay:
         with source, contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 is_open.wait()
+                if (last := self.last_request) and last in data:
+                    self.down.clear()
                 sink.sendall(data)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -50,7 +50,7 @@ def parse_zk(text: str) -> ZkAddress:
     servers, _, path = place.partition("/")
     listed = [server.strip() for server in servers.split(",")]
     steps = [step for step in path.split("/") if step]
-    if not is_zk(text) or not all(map(_is_server, listed)):
+    if not is_zk(text) or not all(map(is_server, listed)):
         raise InvalidError("A ZooKeeper URL is written as zk://host1:2181,host2:2181/mesos.")
     if not steps or not path.isprintable() or {".", ".."} & set(steps):
         raise InvalidError("A ZooKeeper URL needs a plain path, such as /mesos, after its servers.")
@@ -72,6 +72,6 @@ def _tls_files(query: str) -> TlsFiles:
     return TlsFiles(**files)
 
 
-def _is_server(text: str) -> bool:
+def is_server(text: str) -> bool:
     match = _SERVER.fullmatch(text)
     return match is not None and 0 < int(match["port"] or 2181) < 1 << 16
