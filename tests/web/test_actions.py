@@ -8,6 +8,7 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
+from harness.cluster import USER
 from harness.waiting import becomes, eventually
 
 from .browsing import check, settle
@@ -172,3 +173,13 @@ def test_without_credentials_only_the_page_itself_can_act(cluster, browser):
 
         page.goto(f"http://{master.address}/health")
         assert page.evaluate(_KILL_BY_FETCH, kill) == 200
+
+
+def test_without_credentials_the_kernel_names_the_viewer_and_only_a_trusted_one_has_buttons(cluster):
+    def answers(headers):
+        paths = "session", "may?do=drain", "may?do=stop-work", "may?do=quota&on=ml"
+        session, *rights = (cluster.master.request("GET", f"/offerd/{it}", None, headers).json() for it in paths)
+        return session["account"], session["may_sign_in"], {it["allowed"] for it in rights}
+
+    assert answers({}) == (USER, False, {True})
+    assert answers({"Via": "a proxy"}) == (None, False, {False})
