@@ -177,7 +177,8 @@ def test_a_hoarder_takes_one_row_and_waits_once_it_only_declines(busy, visit):
     expect(page.get_by_role("table", name="Offers", exact=True).locator("tbody tr")).to_have_count(2)
 
     framework.decline(framework.held(), refuse=600)
-    said = r"has declined 2 offers in a row, the first .* ago.* largest offer that it could get is cpus:[\d.]+;mem:[\d.]+[GM]"
+    declined = "has declined 2 offers in a row, the first .* ago"
+    said = rf"{declined}.* largest offer that it could get is cpus:[\d.]+;mem:[\d.]+[GM]"
     expect(visit(busy.url + "waiting?search=picky").locator(".requests > li")).to_have_text(
         re.compile(f"declines.*{said}")
     )
