@@ -97,7 +97,7 @@ class ProcessTable:
 
     def limit(self, key: str, limits: CgroupLimits) -> None:
         process = self.live.get(key)
-        if process.stage is not Stage.CLEARING if process else key in self._nested:
+        if process.stage not in (Stage.WAITING, Stage.CLEARING) if process else key in self._nested:
             try:
                 self._cgroups.limit(process.cgroup if process else key, limits)
             except OSError as error:
@@ -185,10 +185,8 @@ class ProcessTable:
     def _schedule_program(self, process: SupervisedProcess, plan: LaunchPlan, *, may_clone: bool = True) -> None:
         execution = spawning.of_task(plan, self._pipes.streams(plan), self._cgroups.layout.join_files(process.cgroup))
         # A parent's cgroup may be short of memory, and the kernel kills all that share the memory of its victim.
-        self.due_forks[process] = (
-            Step.FORK,
-            partial(clone_or_fork if may_clone and not plan.parent else Child, execution),
-        )
+        make_child = clone_or_fork if may_clone and not plan.parent else Child
+        self.due_forks[process] = Step.FORK, partial(make_child, execution)
 
     def _fork(self, process: SupervisedProcess, step: Step, make_child: Callable[[], Child]) -> None:
         process.child = child = make_child()
@@ -321,8 +319,11 @@ class ProcessTable:
     def evict_out_of_memory(self) -> None:
         """On cgroups v1 the kernel kills only one process, which may not be the task's first."""
         for process in list(self.live.values()):
-            if cause := self._cgroups.out_of_memory(process.cgroup, uses_runc=process.uses_runc):
+            if cause := self._out_of_memory(process):
                 self.evict(process.key, "mem", cause)
+
+    def _out_of_memory(self, process: SupervisedProcess) -> str:
+        return process.cgroup and self._cgroups.out_of_memory(process.cgroup, uses_runc=process.uses_runc)
 
     def stop_abandoned(self, seconds_without_agent: float) -> None:
         """An agent that returns within the grace period knows nothing of this, so the SIGKILL comes in any case."""
@@ -415,7 +416,7 @@ class ProcessTable:
         process.signal_group(signal.SIGKILL)
         if process.pid:
             process.peak_memory = self._cgroups.peak_memory(process.cgroup) or process.peak_memory
-        if process.cgroup and (cause := self._cgroups.out_of_memory(process.cgroup, uses_runc=process.uses_runc)):
+        if cause := self._out_of_memory(process):
             process.limitation, process.error = "mem", cause
             self._record(process)  # The kernel's count of kills goes with the cgroup.
         for nested in list(self._nested.get(process.key, ())):
