@@ -19,7 +19,7 @@ from offerd.local.cluster import as_arguments
 from offerd.runtime.supervisor.stopping import end_all_tasks
 
 from . import wire
-from .fork_server import ForkedProcess
+from .fork_server import ForkedProcess, can_fork
 from .operator_client import Operator
 from .scheduler import Scheduler
 from .waiting import eventually
@@ -121,7 +121,7 @@ class Daemon(DaemonProcess, Operator):
         return [*self.command, self.mode, *as_arguments({"jobs": False} | self.flags if is_our_master else self.flags)]
 
     def _start_process(self, line, environment, log):
-        if self.command == OFFERD and "PYTEST_CURRENT_TEST" in environment:
+        if self.command == OFFERD and can_fork():
             return ForkedProcess(line[len(OFFERD) :], environment, log)
         return super()._start_process(line, environment, log)
 

@@ -16,6 +16,13 @@ from functools import cache
 from pathlib import Path
 
 MAX_ORDER_BYTES = 1 << 20
+_NETWORK = Path("/proc/thread-self/ns/net")
+_FIRST_NETWORK = _NETWORK.readlink()
+
+
+def can_fork():
+    """A fork would not be in a network namespace that a test has entered."""
+    return "PYTEST_CURRENT_TEST" in os.environ and _NETWORK.readlink() == _FIRST_NETWORK
 
 
 class ForkedProcess:
