@@ -5,6 +5,7 @@ Mesos jar lacks and a shaded one has renamed. Lines between `// #if CLASS` and `
 not have that class, since reflection fails on a driver with a method that names a missing one.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -19,6 +20,7 @@ from pathlib import Path
 
 from offerd.jvm.channel import PROTOCOL
 from offerd.model.errors import InvalidError, NotFoundError, UnsupportedError
+from offerd.runtime.filesystem.trees import remove_tree
 
 SOURCES = Path(__file__).with_name("java")
 _PACKAGE = "org.apache.mesos."
@@ -53,8 +55,9 @@ def driver_jar(mesos_jar: Path) -> Path:
     jar = _cache() / f"offerd-driver-{digest[:16]}.jar"
     if not jar.exists():
         try:  # Builds that run at once each have a folder of their own, and put a whole jar in place.
-            with tempfile.TemporaryDirectory(dir=jar.parent) as folder:
-                _pack(_compile(sources, mesos_jar, Path(folder)), Path(folder, jar.name)).replace(jar)
+            with contextlib.ExitStack() as cleanup:
+                cleanup.callback(remove_tree, folder := Path(tempfile.mkdtemp(dir=jar.parent)))
+                _pack(_compile(sources, mesos_jar, folder), folder / jar.name).replace(jar)
         except OSError as error:
             raise InvalidError(f"Cannot build the classes in {jar.parent}: {error}.") from None
     return jar
