@@ -65,7 +65,7 @@ def test_a_file_reads_the_same_however_it_is_saved(tmp_path, text, encoding):
     [
         (b"#" * (MAX_FILE_BYTES + 1), "over the limit"),
         (b"\n# \xe9", "line 2: This is not UTF-8"),
-        (b'{"a":' * 9999, "deeply"),
+        (b'{"a":' + b"[" * 1_000_000, "deeply"),
     ],
     ids=["large", "latin", "deep"],
 )

@@ -1,13 +1,11 @@
 """Archives, downloads and images that are made to cost too much, and honest large ones. Each ends by itself."""
 
 import gzip
-import io
 import itertools
 import lzma
 import os
 import tarfile
 import time
-import zipfile
 from pathlib import Path
 
 import psutil
@@ -60,11 +58,11 @@ def test_huge_header_is_not_read(machine, web, kind):
 
 
 def test_memory_is_bounded_whatever_takes_it(machine, web):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_BZIP2) as archive:
-        archive.writestr("zeros", bytes(150 * MB))  # Python unpacks this in one piece.
-    web.files["/a.zip"] = buffer.getvalue()
+    packed = bytearray(lzma.compress(tar(("small", b"x")), lzma.FORMAT_ALONE))
+    packed[1:5] = (256 * MB).to_bytes(4, "little")  # The size of the dictionary that unpacking it needs.
+    web.files["/a.tar.xz"] = bytes(packed)
     web.streams["/moving"] = lambda: [b"HTTP/1.0 302 Found\r\nLocation: /file\r\n\r\n", *[bytes(MB)] * 300]
-    for name in ("a.zip", "moving"):
+    for name in ("a.tar.xz", "moving"):
         assert "it takes over 128MB of memory" in machine.refusal(fetching("true", f"{web.url}/{name}"), mem=32)
     assert "it takes over 140MB of memory" in machine.refusal(fetching("true", f"{web.url}/moving"), mem=140)
 

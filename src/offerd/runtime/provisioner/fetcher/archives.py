@@ -135,13 +135,11 @@ def extractor_for(name: str) -> Callable[[BinaryIO, str, Destination], None] | N
 
 
 class _Member(tarfile.TarInfo):
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        """`tarfile` reads a header whole, whatever size it claims."""
-        member = super().frombuf(buf, encoding, errors)
-        if member.type in _HEADER_TYPES and member.size > MAX_HEADER_BYTES:
-            raise ProvisionError(f"it has a header of {member.size} bytes, and at most {MAX_HEADER_BYTES} are read")
-        return member
+    def _proc_member(self, archive: tarfile.TarFile) -> Self:
+        """`tarfile` reads a header whole, whatever size it claims. This is the hook that it offers to subclasses."""
+        if self.type in _HEADER_TYPES and self.size > MAX_HEADER_BYTES:
+            raise ProvisionError(f"it has a header of {self.size} bytes, and at most {MAX_HEADER_BYTES} are read")
+        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
 
 
 def _untar(file: BinaryIO, _: str, destination: Destination) -> None:
