@@ -111,7 +111,7 @@ def test_requirements_take_along_what_they_name_by_relative_paths(tmp_path):
         "-f /on/the/agent",
         "--index-url https://example.invalid/simple",
     ]
-    files = {"r.txt": "\r\n".join(lines), "more/base.txt": "-c pins.txt", "more/pins.txt": "x==1", "lib/setup.py": ""}
+    files = {"r.txt": "\r\n".join(lines), "more/base.txt": "-c ../pins.txt", "pins.txt": "x==1", "lib/setup.py": ""}
     top = write(tmp_path / "in", files | {"wheels/.gitignore": "*"})
     name = wheel(top / "wheels", "b", "").name
     upload = Upload.of_requirements(top / "r.txt")

@@ -1,6 +1,8 @@
 """Which files of a folder are left out of its upload: those that git would ignore, and those in `.offerdignore`."""
 
+import codecs
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,7 +49,7 @@ class IgnoreRules:
 
 
 def _read(file: Path) -> Iterator[RegexPattern]:
-    for line in file.read_text("utf-8-sig", "surrogateescape").split("\n"):
+    for line in map(os.fsdecode, file.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()):  # As names are decoded.
         sign, pattern = "!" * line.startswith("!"), re.sub(r"(?<!\\) +$", "", line.removeprefix("!"))
         if (body := pattern.removesuffix("/")) and not line.startswith("#"):
             body = body + "/*" * body.endswith("/**") if "/" in body else f"**/{'*' if body == '**' else body}"

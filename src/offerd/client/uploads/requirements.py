@@ -17,9 +17,11 @@ MAX_FILE_BYTES = 8 << 20
 _OPTION = re.compile(
     r"(?:(?P<file>-[rc]|--requirement|--constraint)|(?P<links>-f|--find-links)|(?P<editable>-e|--editable))[\s=]*"
 )
+_NAME = r"[\w.-]+(?:\[.*?\])?\s*@\s*(?!\s)"
 # A line that may name a path: `./lib`, `wheels/a.whl` or `name @ ./lib`, then extras, a marker or options.
+# A possessive `?+` after the name would be shorter, but Python before 3.11.5 gets that wrong.
 _PATH = re.compile(
-    r"(?P<name>[\w.-]+(?:\[.*?\])?\s*@\s*)?+(?:file:)?(?P<path>[^/$~][^:;\[]*?)(?P<rest>|\s*[;\[].*|\s+--.*)"
+    rf"(?:(?P<name>{_NAME})|(?!{_NAME}))(?:file:)?(?P<path>[^/$~][^:;\[]*?)(?P<rest>|\s*[;\[].*|\s+--.*)"
 )
 _QUOTED = re.compile(r"^([\"'])(.*)\1$")
 _LOOKS_LOCAL = re.compile(r"\..*|.*/.*|.*\.(whl|zip|tar\.gz)")
