@@ -15,7 +15,7 @@ FOLDER = "_upload"  # Where in its sandbox a task has its copy. The sandbox itse
 # The variables by which a task asks its agent for these.
 UPLOAD_VARIABLE = "OFFERD_UPLOAD"
 REQUIREMENTS_VARIABLE = "OFFERD_REQUIREMENTS"
-PYTHON_VARIABLE = "OFFERD_PYTHON"
+PYTHON_VARIABLE = "OFFERD_REQUIREMENTS_PYTHON"
 
 DIGEST_PREFIX = "sha256:"
 _DIGEST = re.compile(DIGEST_PREFIX + "[0-9a-f]{64}")
