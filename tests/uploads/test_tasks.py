@@ -164,6 +164,7 @@ def test_the_master_takes_only_what_has_its_digest(shared):
     assert [send(b"ab").body, send(b"ab").body, send(b"ab", offset=9).body] == [b'{"offset":2}'] * 3
     assert b"does not have the digest" in send(b"cd", offset=2).body
     assert {it.status for it in (send(b"abcde"), send(b"a", size=1 << 40), send(b"a", digest="../x"))} == {400}
+    assert shared.master.request("POST", "/offerd/uploads/copy", b'{"x":' + b"[" * 5000, {}).status == 400
     send(b"ab")  # The sender gives up.
     becomes(lambda: list(shared.directory.glob("master/uploads/*.part")), [])
     settings = {"command": ["true"], "upload": "/etc"}

@@ -12,9 +12,10 @@ import msgspec
 import structlog
 
 from offerd.daemons.master.api.agent_client import BAD_GATEWAY, AgentClient
+from offerd.daemons.master.api.users import decode_body
 from offerd.daemons.master.uploads.files import NAME_PATTERN, StoredUpload, UploadFiles
 from offerd.daemons.shell import Shell
-from offerd.model.errors import ConflictError, InvalidError, NotFoundError, OfferdError
+from offerd.model.errors import ConflictError, NotFoundError, OfferdError
 from offerd.model.uploads import MAX_ARCHIVE_BYTES
 from offerd.net.http import HttpError, Request, Response
 from offerd.net.server.router import POST
@@ -40,10 +41,7 @@ def serve_copies(shell: Shell) -> None:
     files = UploadFiles(shell.flags.work_dir)
 
     async def serve(request: Request) -> Response:
-        try:
-            wanted = msgspec.json.decode(request.body, type=_Wanted)
-        except (msgspec.DecodeError, UnicodeError):
-            raise InvalidError("Expecting a JSON object with the 'name' of a file and an 'offset'") from None
+        wanted = decode_body(request, _Wanted)
         if not files.has(wanted.name):
             raise NotFoundError("This master has no such upload")
         return Response(200, await files.read(wanted.name, wanted.offset, PIECE_BYTES), "application/octet-stream")
