@@ -1,5 +1,6 @@
 """The Java drivers, with real daemons."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -9,8 +10,10 @@ import zipfile
 import psutil
 import pytest
 
+from ha.zookeeper import Relay
 from harness.cluster import USER, is_running
 from harness.waiting import TIMEOUT, becomes, eventually, stays
+from harness.wire import HOST
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 from tls.site import Site
@@ -146,6 +149,19 @@ def test_updates_wait_for_explicit_acknowledgements_and_tasks_outlive_a_failover
     assert successor.stop(True) == STOPPED
     becomes(lambda: cluster.master.frameworks()[framework_id.value]["connected"], False)
     assert cluster.master.task_states() == {"t": "TASK_RUNNING"}
+
+
+def test_a_scheduler_that_was_cut_off_does_not_displace_its_successor(cluster, jvm):
+    driver, successor, info = jvm(), jvm(), framework(failover_timeout=600)
+    with contextlib.closing(Relay(cluster.master.port)) as relay:
+        info.id.CopyFrom(register(driver, info, f"{HOST}:{relay.port}"))
+        relay.cut()
+        driver.take("reregistered")
+        relay.down.clear()
+        register(successor, info, cluster.master.address)
+        relay.cut()
+        assert driver.take("error") == "Framework failed over"
+    assert cluster.master.frameworks()[info.id.value]["connected"] and not successor.heard("error")
 
 
 def test_a_callback_that_throws_aborts_the_driver_and_its_update_is_not_acknowledged(cluster, jvm):

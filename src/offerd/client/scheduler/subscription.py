@@ -8,6 +8,7 @@ reconciles to learn what was lost.
 
 import asyncio
 import contextlib
+import os
 import random
 import time
 from collections.abc import Callable
@@ -109,6 +110,7 @@ class Subscription:
         self._master_has_limits = master_has_limits
         self._stream: _Stream | None = None
         self._subscribed = asyncio.Event()
+        self._identity = Call.Subscribe(scheduler_id=os.urandom(16).hex())  # So that it never displaces a successor.
         self._last_refusal = "", 0.0  # The refusal's text, and its time.
 
     @property
@@ -170,6 +172,7 @@ class Subscription:
 
     async def _subscribe(self, url: URL) -> None:
         call = Call(type=Call.SUBSCRIBE, subscribe=self._subscribe_with(self.info))
+        call.subscribe.MergeFrom(self._identity)
         if self.info.HasField("id"):
             call.framework_id.CopyFrom(self.info.id)
         try:
@@ -205,7 +208,7 @@ class Subscription:
                     raise FrameworkError(f"The master ended framework {self.info.name!r}: {reason}", reason)
                 if event.type == Event.SUBSCRIBED:
                     self.info.id.CopyFrom(event.subscribed.framework_id)
-                    self._stream = stream
+                    self._stream, self._identity.resumes = stream, True
                     self._subscribed.set()
                     longest_silence = MISSED_HEARTBEATS * event.subscribed.heartbeat_interval_seconds or longest_silence
                 self._on_event(event)

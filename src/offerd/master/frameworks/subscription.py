@@ -23,6 +23,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
 from offerd.wire.steps import Job
 
+FAILED_OVER = "Framework failed over"
 LOGGED_ROLES = 20
 LARGE_INFO_BYTES = 64 << 10
 MAX_HISTORY_BYTES = 32 << 20  # The bound on one framework's completed tasks.
@@ -42,6 +43,8 @@ def subscribe(
         info.user, info.checkpoint = framework.info.user, framework.info.checkpoint
     try:
         checked = _check(master, framework, info, parsed)
+        if call.resumes and framework and not framework.recovered and framework.scheduler_id != call.scheduler_id:
+            raise ForbiddenError(FAILED_OVER)
     except (InvalidError, ForbiddenError) as error:
         log.warning("refused a framework", name=info.name, reason=str(error))
         audit("refused", "SUBSCRIBE", principal=principal_of(info), name=info.name, reason=str(error))
@@ -58,9 +61,9 @@ def subscribe(
         deactivate(master, framework)
         drop_stream(master, framework)
     else:
-        drop_stream(master, framework, events.error("Framework failed over"))
+        drop_stream(master, framework, events.error(FAILED_OVER))
     master.allocator.deactivate_framework(framework.account)  # No offer of an earlier stream may outlast this.
-    framework.stream, framework.pid = stream, pid
+    framework.stream, framework.pid, framework.scheduler_id = stream, pid, call.scheduler_id
     framework.reregistered_at, framework.asked_at = master.clock.time(), master.clock.monotonic()
     if framework.recovered:
         framework.registered_at = framework.reregistered_at

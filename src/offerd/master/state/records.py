@@ -119,6 +119,7 @@ class Framework:
     stream: EventStream | None = None  # None while it is not connected.
     stream_id: bytes = b""
     pid: str = ""  # Only for a v0 driver.
+    scheduler_id: str = ""  # Of the last scheduler to subscribe, if it gave one.
     failover_timer: Timer | None = None
     expires_at: float | None = None  # When the failover timer is due.
     registered_at: float = 0.0

@@ -423,6 +423,12 @@ class Call(_message.Message):
         FRAMEWORK_INFO_FIELD_NUMBER: _builtins.int
         SUPPRESSED_ROLES_FIELD_NUMBER: _builtins.int
         OFFER_CONSTRAINTS_FIELD_NUMBER: _builtins.int
+        SCHEDULER_ID_FIELD_NUMBER: _builtins.int
+        RESUMES_FIELD_NUMBER: _builtins.int
+        scheduler_id: _builtins.str
+        """offerd: a random name that a scheduler gives in each of its SUBSCRIBEs."""
+        resumes: _builtins.bool
+        """offerd: the scheduler has been subscribed before. It is refused if another has taken its place since."""
         @_builtins.property
         def framework_info(self) -> _mesos_pb2.FrameworkInfo: ...
         @_builtins.property
@@ -435,10 +441,12 @@ class Call(_message.Message):
             framework_info: _mesos_pb2.FrameworkInfo | None = ...,
             suppressed_roles: _abc.Iterable[_builtins.str] | None = ...,
             offer_constraints: _constraints_pb2.OfferConstraints | None = ...,
+            scheduler_id: _builtins.str | None = ...,
+            resumes: _builtins.bool | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["framework_info", b"framework_info", "offer_constraints", b"offer_constraints"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["framework_info", b"framework_info", "offer_constraints", b"offer_constraints", "resumes", b"resumes", "scheduler_id", b"scheduler_id"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["framework_info", b"framework_info", "offer_constraints", b"offer_constraints", "suppressed_roles", b"suppressed_roles"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["framework_info", b"framework_info", "offer_constraints", b"offer_constraints", "resumes", b"resumes", "scheduler_id", b"scheduler_id", "suppressed_roles", b"suppressed_roles"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
