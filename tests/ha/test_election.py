@@ -1,10 +1,12 @@
 """Masters on a real ZooKeeper."""
 
 import contextlib
+import json
 import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from kazoo.exceptions import NoAuthError
@@ -117,6 +119,21 @@ def test_nobody_leads_while_a_deposed_leader_may_still_speak(elected):
     renewed = elected.zookeeper.exists(f"{elected.path}/{OURS}/lease").last_modified
     elected.expect_leader(second)
     assert time.time() - renewed >= 0.8 * 3
+
+
+def test_a_standby_does_not_wait_for_the_session_of_a_leader_whose_lease_is_over(elected, relay):
+    first = SimpleNamespace(port=relay.port)
+    info = {"id": "first", "ip": 0, "port": first.port, "hostname": "localhost", "pid": f"m@{wire.HOST}:{first.port}"}
+    node = elected.zookeeper.create(
+        f"{elected.path}/json.info_", json.dumps(info).encode(), ephemeral=True, sequence=True, makepath=True
+    )
+    lease = elected.zookeeper.create(f"{elected.path}/{OURS}/lease", makepath=True)
+    (second := elected.new_master()).start()
+    eventually(lambda: second.redirects_to(first))  # The test stands in for a leader, and its session lasts.
+    renewed = elected.zookeeper.set(lease, json.dumps({"seconds": 0.5, "node": node}).encode()).last_modified
+    elected.expect_leader(second)
+    assert time.time() - renewed >= 0.5
+    assert not elected.zookeeper.exists(node)
 
 
 def test_a_job_outlives_its_leader(elected, tmp_path):

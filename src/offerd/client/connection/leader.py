@@ -67,6 +67,11 @@ class Leader:
         url = await self.url()
         await race(work(url), self._raise_after_election(self._elections, url))
 
+    async def pause(self, seconds: float) -> None:
+        """Wait before another attempt, or until ZooKeeper names a new leader."""
+        last = self._elections
+        await race(asyncio.sleep(seconds), self._until(lambda: self._elections > last))
+
     async def _raise_after_election(self, last: int, url: URL) -> NoReturn:
         await self._until(lambda: self._elections > last)
         raise NoLeaderError(f"The term of the master at {url.authority} is over.")

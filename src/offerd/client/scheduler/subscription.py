@@ -143,7 +143,7 @@ class Subscription:
                     raise
             finally:
                 self._stream = None
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            await self._leader.pause(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, LONGEST_RETRY_SECONDS)
 
     async def leave(self, tear_down: bool) -> None:

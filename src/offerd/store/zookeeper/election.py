@@ -3,8 +3,11 @@
 The order of the candidates' nodes says who leads, as in Mesos. That alone does not silence a leader that was paused,
 since it learns late that its session has expired. So a leader may speak only for a stated time after it *sent* its
 last successful renewal, and its successor waits for that time after it *saw* that renewal. Neither needs the other's
-clock, nor the timeout that ZooKeeper really granted. The time is shorter than a session, so after a crash it is over
-when the leader's node goes; a leader that resigns says so, and nobody waits.
+clock, nor the timeout that ZooKeeper really granted. A leader that resigns says so, and nobody waits.
+
+The time is shorter than a session, which ZooKeeper also ends up to a tick late. So when it is over, a standby deletes
+the leader's node. A renewal needs that node, and the deletion needs the last renewal to be the one that the standby
+saw, so only one of the two can succeed.
 """
 
 import contextlib
@@ -33,6 +36,7 @@ _PLACE_LOST = "This master's place in the election has expired, or was deleted."
 
 class _LeaseRecord(msgspec.Struct):
     seconds: float
+    node: str = ""  # The holder's. Version 0.1.0 does not write it.
 
 
 def _now() -> float:
@@ -81,7 +85,8 @@ class Lease:
     def _announce(self, seconds: float) -> Any:
         transaction = self._session.client.transaction()
         transaction.check(self.node, 0)
-        transaction.set_data(f"{self._session.own_path}/{LEASE}", msgspec.json.encode(_LeaseRecord(seconds)))
+        record = _LeaseRecord(seconds, self.node)
+        transaction.set_data(f"{self._session.own_path}/{LEASE}", msgspec.json.encode(record))
         return transaction.commit_async()
 
     def _keep_renewing(self) -> None:
@@ -121,7 +126,12 @@ async def win(session: ZkSession, info: pb.MasterInfo, on_leader: Callable[[pb.M
                 lease = Lease(session, node)
                 await lease.begin()
                 return lease
-            await session.wait_for_change(None if leader else wait)
+            if leader and leader.node != predecessor.node:  # It has yet to begin its lease, or is a master of Mesos.
+                await session.wait_for_change()
+            elif wait > 0:
+                await session.wait_for_change(wait)
+            else:
+                await predecessor.depose()
 
 
 async def has_offerd_masters(session: ZkSession) -> bool:
@@ -135,18 +145,27 @@ async def has_offerd_masters(session: ZkSession) -> bool:
 
 class _Predecessor:
     def __init__(self, session: ZkSession) -> None:
-        self._session = session
-        self._renewal, self._silent_at = 0, 0.0
+        self._session, self._path = session, f"{session.own_path}/{LEASE}"
+        self._renewal, self._version, self._silent_at = 0, 0, 0.0
+        self.node = ""
 
     async def seconds_left(self) -> float:
         """Return for how long an earlier leader may still speak."""
-        session = self._session
-        path = f"{session.own_path}/{LEASE}"
+        session, path = self._session, self._path
         data, stat = await session.result(session.client.get_async(path, session.wake))
         if data and stat.mzxid != self._renewal:
             try:
-                seconds = msgspec.json.decode(data, type=_LeaseRecord).seconds
+                record = msgspec.json.decode(data, type=_LeaseRecord)
             except msgspec.DecodeError as error:
                 raise StoreError(f"Cannot read the ZooKeeper node {path}: {error}. Delete it.") from None
-            self._renewal, self._silent_at = stat.mzxid, _now() + seconds * CLOCK_DRIFT
+            self._renewal, self._version, self.node = stat.mzxid, stat.version, record.node
+            self._silent_at = _now() + record.seconds * CLOCK_DRIFT
         return self._silent_at - _now()
+
+    async def depose(self) -> None:
+        """Delete the node of a leader whose lease has run out, unless it has renewed since `seconds_left`."""
+        transaction = self._session.client.transaction()
+        transaction.check(self._path, self._version)
+        transaction.delete(self.node)
+        if failure_of(await self._session.result(transaction.commit_async())):
+            await self._session.wait_for_change()  # For the renewal, or for the node's end.
