@@ -13,6 +13,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from offerd import __version__
 from offerd.cli.commands import COMMANDS, GROUPS, command_main, is_completing
@@ -38,12 +39,15 @@ _SYNONYMS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # The process is this command's. Searching its modules for garbage would take a fifth of it.
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
-        atexit.register(gc.freeze)
+        statuses: list[int] = []
+        atexit.register(_exit_at_once, statuses)
+        statuses.append(main(sys.argv[1:]))
+        return statuses[0]
     if is_completing():
         from offerd.cli.completion import answer_shell
 
         answer_shell()
-    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    command, *rest = arguments or ["--help"]
     if command == "help" and rest:
         command, rest = rest[0], ["--help"]
     if command in ("-h", "--help", "help"):
@@ -78,6 +82,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status
+
+
+def _exit_at_once(statuses: list[int]) -> None:
+    """The last handler at exit. It spares the time in which Python would take every module apart."""
+    if statuses:
+        with suppress(AttributeError, OSError):  # A stream may be closed or absent.
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(statuses[0])
+    gc.freeze()
 
 
 def _hint(command: str) -> str:

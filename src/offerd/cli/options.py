@@ -21,7 +21,15 @@ DEFAULT_ROWS = 100
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, usage: str | None = None, epilog: str | None = None) -> None:
-        super().__init__(f"offerd {command}", usage, COMMANDS[command], epilog, allow_abbrev=False)
+        # Each new argument makes a formatter. One without a width would import `shutil`, and with it all compressors.
+        formatter = partial(argparse.HelpFormatter, width=80)
+        super().__init__(
+            f"offerd {command}", usage, COMMANDS[command], epilog, formatter_class=formatter, allow_abbrev=False
+        )
+
+    def format_help(self) -> str:
+        self.formatter_class = argparse.HelpFormatter
+        return super().format_help()
 
     def error(self, message: str) -> NoReturn:
         self.exit(Exit.USAGE, f"{self.prog}: {message.rstrip('.')}. See '{self.prog} --help'.\n")

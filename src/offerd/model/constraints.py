@@ -1,10 +1,9 @@
 """Conditions on an agent's attributes, hostname, region and zone, and the facts that they are matched against."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import TypeAlias
 
-import re2
+from msgspec import Struct
 
 from offerd.model.errors import InvalidError
 from offerd.model.resources.text_forms import spellings, text_of
@@ -24,14 +23,12 @@ _PSEUDOATTRIBUTES: dict[Selector, str] = {HOSTNAME: "hostname", REGION: "region"
 _NEGATED = ("not_exists", "text_not_equals", "text_not_matches")
 
 
-@dataclass(frozen=True, slots=True)
-class RegexLimits:
+class RegexLimits(Struct, frozen=True):
     max_mem: int = 4096
     max_program_size: int = 100
 
 
-@dataclass(frozen=True, slots=True)
-class Facts:
+class Facts(Struct, frozen=True):
     """What an agent says of itself, as text. Where a name repeats, the first counts, as in Mesos."""
 
     values: dict[Selector, str]
@@ -52,8 +49,7 @@ class Facts:
         return cls(values, tuple(not_text))
 
 
-@dataclass(frozen=True, slots=True)
-class Constraint:
+class Constraint(Struct, frozen=True):
     selector: Selector
     test: Callable[[str], bool] | None  # None asks only whether there is a value.
     negated: bool
@@ -69,8 +65,7 @@ class Constraint:
         return (self.test is not None and self.selector in facts.not_text) or self.holds(facts)
 
 
-@dataclass(frozen=True, slots=True)
-class AgentFilter:
+class AgentFilter(Struct, frozen=True):
     """One role's offer constraints: an agent passes if it meets all of at least one group."""
 
     groups: tuple[tuple[Constraint, ...], ...]
@@ -127,6 +122,8 @@ def selector_name(selector: Selector) -> str:
 
 
 def _matcher(pattern: str, limits: RegexLimits) -> Callable[[str], bool]:
+    import re2
+
     options = re2.Options()
     options.max_mem, options.log_errors, options.never_capture = limits.max_mem, False, True
     try:

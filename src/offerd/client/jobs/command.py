@@ -10,6 +10,8 @@ from itertools import chain
 from math import ceil
 from pathlib import PurePosixPath
 
+from msgspec import Struct
+
 from offerd.client.jobs.container import (
     BRIDGE_NETWORK,
     HOST_NETWORK,
@@ -34,8 +36,7 @@ MAX_SHM_MEGABYTES = 2**32 - 1
 _FACT = re.compile(r"host|index|task_id|ports|port[0-9]{1,5}")  # What `env_from` can name.
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Probe:
+class _Probe(Struct, frozen=True, kw_only=True):
     http: str | None = None  # A path to GET.
     tcp: bool = False
     command: Sequence[str] = ()
@@ -81,8 +82,7 @@ class _Probe:
             info.type, info.tcp.port = info.TCP, port
 
 
-@dataclass(frozen=True, kw_only=True)
-class HealthCheck(_Probe):
+class HealthCheck(_Probe, frozen=True, kw_only=True):
     """A probe that sets `Task.healthy`. The task is killed after `failures` failures in a row."""
 
     failures: int = 3
@@ -95,8 +95,7 @@ class HealthCheck(_Probe):
         seconds_of("start_period", self.start_period)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Check(_Probe):
+class Check(_Probe, frozen=True, kw_only=True):
     """A probe that sets `Task.check`, and never kills the task."""
 
 

@@ -7,6 +7,8 @@ from heapq import heapify, heappop, heappush
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec import Struct
+
 from offerd.client.jobs.request import PSEUDOATTRIBUTES, Prefer, Request
 from offerd.model.constraints import Facts
 from offerd.model.resources.algebra import Quantities, Resources, format_scalar
@@ -50,14 +52,13 @@ class Agent:
         return has_attributes and all(it.holds(self.attributes) for it in request.constraints)
 
 
-@dataclass(eq=False)
-class MergedOffer:
+class MergedOffer(Struct, eq=False):
     """What is free on one agent for one role, with the offers that it was merged from."""
 
     agent: Agent
     free: Resources
-    offers: list[pb.Offer] = field(default_factory=list)
-    preparations: list[pb.Offer.Operation] = field(default_factory=list)  # Such as RESERVE, sent before any launch.
+    offers: list[pb.Offer] = []
+    preparations: list[pb.Offer.Operation] = []  # Such as RESERVE, sent before any launch.
 
     @property
     def role(self) -> str:

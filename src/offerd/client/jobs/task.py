@@ -5,6 +5,8 @@ import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from msgspec import Struct
+
 from offerd.client.jobs.placement import Agent
 from offerd.model.tasks import PARTITION_AWARE_STATES, TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
@@ -17,11 +19,10 @@ _SHARED_FIELDS = ("task_id", "agent_id", "executor_id", "source", "timestamp", "
 _SIGNALS = {signal.strsignal(number) or "": int(number) for number in signal.valid_signals()}
 _SIGNAL_NAMES = "|".join(map(re.escape, filter(None, _SIGNALS)))
 # Only the first match counts, since the message may go on to tell how a health check ended.
-_ENDING = re.compile(rf"exited with status (\d+)|terminated with signal ({_SIGNAL_NAMES})(?! ?\w)")
+_ENDING = rf"exited with status (\d+)|terminated with signal ({_SIGNAL_NAMES})(?! ?\w)"
 
 
-@dataclass(frozen=True, slots=True)
-class Slot:
+class Slot(Struct, frozen=True):
     """The place that a task has been given."""
 
     index: int
@@ -111,7 +112,7 @@ class Task:
             return 0
         if self.reason == "REASON_EXECUTOR_TERMINATED":  # The message tells how the executor ended, maybe with 0.
             return None
-        if ending := _ENDING.search(self.message):
+        if ending := re.search(_ENDING, self.message):
             return int(ending[1]) if ending[1] else 128 + _SIGNALS[ending[2]]
         return None
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from difflib import get_close_matches
 from typing import Any, Self
 
 import msgspec
@@ -117,13 +116,15 @@ class Template(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     def _health_check(self) -> HealthCheck | None:
         if self.health is None:
             return None
-        _require_known(self.health, tuple(it.name for it in fields(HealthCheck)), " of `health`")
+        _require_known(self.health, HealthCheck.__struct_fields__, " of `health`")
         return HealthCheck(**self.health)
 
 
 def _require_known(settings: Mapping[str, Any], known: tuple[str, ...], where: str = "") -> None:
     for name in settings:
         if name not in known:
+            from difflib import get_close_matches
+
             likely = get_close_matches(str(name), known, n=1)
             remedy = f"Did you mean {likely[0]!r}?" if likely else f"The settings are {', '.join(known)}."
             raise InvalidError(f"{name!r} is not a setting{where}. {remedy}")

@@ -1,6 +1,6 @@
 """Making reservations and volumes. The API must name resources exactly, so most changes first read the agent's."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -13,7 +13,8 @@ from offerd.model.parsers import with_megabytes
 from offerd.model.resources.algebra import NOTHING, Resources, format_scalar, to_thousandths
 from offerd.model.resources.decoding import from_messages
 from offerd.model.resources.encoding import to_messages
-from offerd.model.resources.kinds import Kind, kind_of
+from offerd.model.resources.kinds import Kind
+from offerd.model.resources.operations import as_reserved, as_volume
 from offerd.model.resources.text_forms import parse_resources
 from offerd.model.roles import DEFAULT_ROLE, validate_role
 from offerd.wire.codec import parse_json_list
@@ -83,23 +84,6 @@ async def destroy_volume(master: MasterConnection, agent_id: str, role: str, vol
         raise NotFoundError(f"Role {role!r} has no volume {volume_id!r} on this agent.")
     call = Call.DestroyVolumes(agent_id=pb.AgentID(value=agent_id), volumes=to_messages(volume))
     await master.call(Call(type=Call.DESTROY_VOLUMES, destroy_volumes=call))
-
-
-def as_reserved(resources: Resources, role: str, principal: str, labels: Mapping[str, str] | None = None) -> Resources:
-    """The resources with one more dynamic reservation, on top of those that they have."""
-    info = pb.Resource.ReservationInfo
-    reservation = info(type=info.DYNAMIC, role=role, principal=principal or None)
-    for key, value in (labels or {}).items():
-        reservation.labels.labels.add(key=key, value=value)
-    return resources.map_kinds(lambda kind: kind.with_reservations([*kind.message().reservations, reservation]))
-
-
-def as_volume(disk: Kind, size: int, volume_id: str, path: str, principal: str) -> Resources:
-    """A persistent volume on this disk. `size` is in thousandths of a megabyte."""
-    resource = disk.message()
-    resource.disk.persistence.CopyFrom(pb.Resource.DiskInfo.Persistence(id=volume_id, principal=principal or None))
-    resource.disk.volume.CopyFrom(pb.Volume(container_path=path, mode=pb.Volume.RW))
-    return Resources.of([(kind_of(resource, size), size)])
 
 
 def parse_plain(text: str) -> Resources:

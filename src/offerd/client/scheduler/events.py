@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from offerd.client.jobs.task import Task
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
@@ -14,8 +16,7 @@ from offerd.wire.proto.scheduler_pb2 import Call
 MAX_UNREAD = 1000  # How many events are kept while nobody reads them.
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(Struct, frozen=True):
     """A message from an executor. `Scheduler.send` takes it as the address for a reply."""
 
     agent_id: str
@@ -23,16 +24,14 @@ class Message:
     data: bytes
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(Struct, frozen=True):
     """An executor has ended or, without an `executor_id`, an agent is lost. Their tasks have updates of their own."""
 
     agent_id: str
     executor_id: str | None
 
 
-@dataclass(frozen=True)
-class OperationResult:
+class OperationResult(Struct, frozen=True):
     """The outcome of reserving, unreserving, or making or destroying a volume."""
 
     operation: str  # RESERVE, UNRESERVE, CREATE or DESTROY.
@@ -44,8 +43,7 @@ class OperationResult:
         return self.state == "OPERATION_FINISHED"
 
 
-@dataclass(frozen=True)
-class Downtime:
+class Downtime(Struct, frozen=True):
     start: datetime
     duration: timedelta | None  # None if the agent is not expected back.
 

@@ -12,7 +12,6 @@ from offerd.client.jobs.job import Job, TrackedJob
 from offerd.client.jobs.placement import Agent, MergedOffer, Place, ports_of, take
 from offerd.client.jobs.request import Prefer, quantities_of
 from offerd.client.jobs.task import GROUP_SUFFIX, Slot
-from offerd.client.operator.reservations import as_reserved, as_volume
 from offerd.client.scheduler.events import Downtime
 from offerd.client.scheduler.tracker import TaskTracker
 from offerd.model.errors import ConflictError, InvalidError
@@ -20,6 +19,7 @@ from offerd.model.identifiers import validate_id
 from offerd.model.resources.algebra import NOTHING, UNIT, Resources, size_of, to_float
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.kinds import Kind
+from offerd.model.resources.operations import as_reserved, as_volume
 from offerd.model.roles import DEFAULT_ROLE
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -13,7 +13,6 @@ from offerd.client.operator.operator import Operator
 from offerd.model.errors import InvalidError
 from offerd.model.listings.records import LIVE_STATES
 from offerd.model.resources.ranges import Ranges
-from offerd.wire.proto.master_pb2 import Call
 
 _FRAMEWORK_ID = re.compile(r"[!-.0-~]{0,255}")
 _TASK_ID = re.compile(r"([^.]+)\.([0-9]{1,7})(?:\.[0-9a-f]+)?")
@@ -59,6 +58,8 @@ async def find_tasks(operator: Operator, framework_id: str) -> list[tuple[str, T
     listed = [task for framework in frameworks if framework["id"] == framework_id for task in framework["tasks"]]
     if not listed:
         return []
+    from offerd.wire.proto.master_pb2 import Call  # Only a scheduler that has a predecessor needs the operator API.
+
     scheme, response = (await operator.leader.url()).scheme, await operator.call(Call(type=Call.GET_AGENTS))
     agents = {it.agent_info.id.value: Agent.listed(it, scheme) for it in response.get_agents.agents}
     return [_task(task, agents[task["slave_id"]]) for task in listed if task["slave_id"] in agents]

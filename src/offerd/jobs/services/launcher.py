@@ -8,7 +8,6 @@ from yarl import URL
 
 from offerd.client.jobs.placement import MergedOffer, Place, place, ports_of, take
 from offerd.client.jobs.request import HOSTNAME, Constraint, Prefer, megabytes_of
-from offerd.client.operator.reservations import as_reserved, as_volume
 from offerd.jobs.services.homes import Homes
 from offerd.jobs.services.versions import Release
 from offerd.jobs.state.framework import refusing_on_error
@@ -16,6 +15,7 @@ from offerd.jobs.state.stored import Attempt, Home
 from offerd.model.parsers import NANOSECONDS
 from offerd.model.resources.algebra import Resources, to_thousandths
 from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.operations import as_reserved, as_volume
 from offerd.wire.proto import mesos_pb2 as pb
 
 MOVE_SECONDS = 300.0  # How long a drain waits for an instance to move, before it kills the instance.

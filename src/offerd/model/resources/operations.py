@@ -1,7 +1,7 @@
 """What each offer operation does to resources. Master and agent apply the same conversion, so their totals agree."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import repeat
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from offerd.model.errors import InvalidError, UnsupportedError
 from offerd.model.resources.algebra import Resources, to_thousandths
 from offerd.model.resources.decoding import Entry, entry_of, from_entries
-from offerd.model.resources.kinds import Kind, Source
+from offerd.model.resources.kinds import Kind, Source, kind_of
 from offerd.wire.framing import is_repeated
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps, finish
@@ -35,6 +35,23 @@ class Conversion(NamedTuple):
     def apply(self, resources: Resources) -> Resources:
         """Raises `ShortfallError` if what is consumed is not there."""
         return resources - self.consumed + self.converted
+
+
+def as_reserved(resources: Resources, role: str, principal: str, labels: Mapping[str, str] | None = None) -> Resources:
+    """The resources with one more dynamic reservation, on top of those that they have."""
+    info = pb.Resource.ReservationInfo
+    reservation = info(type=info.DYNAMIC, role=role, principal=principal or None)
+    for key, value in (labels or {}).items():
+        reservation.labels.labels.add(key=key, value=value)
+    return resources.map_kinds(lambda kind: kind.with_reservations([*kind.message().reservations, reservation]))
+
+
+def as_volume(disk: Kind, size: int, volume_id: str, path: str, principal: str) -> Resources:
+    """A persistent volume on this disk. `size` is in thousandths of a megabyte."""
+    resource = disk.message()
+    resource.disk.persistence.CopyFrom(pb.Resource.DiskInfo.Persistence(id=volume_id, principal=principal or None))
+    resource.disk.volume.CopyFrom(pb.Volume(container_path=path, mode=pb.Volume.RW))
+    return Resources.of([(kind_of(resource, size), size)])
 
 
 def decode_operation(operation: Operation) -> Steps[Entries]:

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from difflib import get_close_matches
 from typing import TypeVar
 
 from offerd.model.errors import InvalidError
@@ -200,6 +199,8 @@ def find_misspelling(names: Iterable[str], of_agents: Iterable[str]) -> str | No
     """Return a sentence about the first name that no agent has. A limit on `cpu` would limit nothing."""
     known = sorted({*of_agents, *USUAL_SCALARS})
     for name in sorted(set(names).difference(known)):
+        from difflib import get_close_matches
+
         nearest = get_close_matches(name.lower(), known, n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The names are {', '.join(known)}."
         return f"No agent has {name!r}. {hint}"

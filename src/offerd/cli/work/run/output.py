@@ -7,7 +7,8 @@ import os
 import stat
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.streams import STDERR, STDOUT, write_all
@@ -91,13 +92,12 @@ class ConsoleHandler(logging.Handler):
         self._console.note_soon(self.format(record))
 
 
-@dataclass
-class _Stream:
+class _Stream(Struct):
     name: str
     descriptor: int
     offset: int = 0
     tail: bytes = b""  # The last bytes before the offset. They are read again, to notice a truncated or replaced log.
-    unfinished_line: bytearray = field(default_factory=bytearray)
+    unfinished_line: bytearray = bytearray()
 
 
 class OutputFollower:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import fields
 from difflib import get_close_matches
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeVar
@@ -18,7 +17,7 @@ D = TypeVar("D", bound=Template)
 MAX_KEYS_TRIED = 200  # Each try checks the whole table again.
 
 _KINDS = {"service": ServiceDefinition.__struct_fields__, "job": JobDefinition.__struct_fields__}
-_HEALTH = tuple(it.name for it in fields(HealthCheck))
+_HEALTH = HealthCheck.__struct_fields__
 # Other tools' words for these names, which a search for a similar spelling would not find.
 _SYNONYMS = {
     **dict.fromkeys(("instances", "replicas"), "count"),
