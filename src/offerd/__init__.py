@@ -3,7 +3,7 @@
 The library's names, such as `offerd.Scheduler`, are those of `offerd.client`. Each is loaded on first use.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # Importing `typing` would cost every command milliseconds.
 if TYPE_CHECKING:
