@@ -8,7 +8,7 @@ from functools import partial
 
 from offerd.net.accounts import Callback, CallerAccount, SharedPool
 from offerd.net.http import HttpError, Request, is_message
-from offerd.net.turn import DeferredFlush
+from offerd.net.turn import DeferredFlush, WorkQueue
 from offerd.wire.sizes import MAX_BODY_BYTES as MAX_BODY_BYTES
 from offerd.wire.sizes import MAX_TASK_CALL_BYTES
 
@@ -23,6 +23,8 @@ MAX_STRANGERS_BYTES = 96 << 20
 STRANGERS_SHARE = 0.125  # Every caller begins as a stranger, so strangers are assured of this share of connections.
 MAX_UNSENT_BYTES = 512 << 20
 KEEPALIVE_PROBES = 6
+# How an agent's registration begins.
+REGISTRATIONS = (b"POST /master/mesos.internal.RegisterSlave", b"POST /master/mesos.internal.ReregisterSlave")
 
 _TASK_APIS = (b"/api/v1/scheduler", b"/api/v1/executor")
 _REPORTS = (b".RegisterSlaveMessage", b".ReregisterSlaveMessage", b".UpdateSlaveMessage")
@@ -71,6 +73,8 @@ class ServerLimits:
         self.reports = SharedPool(2 * MAX_REPORT_BYTES)  # For the large reports of admitted agents.
         self.unsent = SharedPool(MAX_UNSENT_BYTES)  # Bytes of answers and events whose readers are behind.
         self.deferred_flush, self.deferred_tls_flush = DeferredFlush(), DeferredFlush(TLS_ANSWER_SECONDS)
+        # After a failover all agents register at once, and each is a caller with a slice of its own.
+        self.registrations = WorkQueue()
         # For each libprocess sender, the numbers of its connections whose messages wait for a later turn, in order.
         self.deferred_senders: dict[bytes, list[int]] = {}
         self._accounts: weakref.WeakValueDictionary[Hashable, CallerAccount] = weakref.WeakValueDictionary()

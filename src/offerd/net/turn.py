@@ -5,7 +5,7 @@ import contextlib
 import socket
 import struct
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 
 import structlog
@@ -15,6 +15,7 @@ STALL_SECONDS = 2.0
 BUSY_TURN_SECONDS = 0.001
 MAX_WAIT_SECONDS = 2.0
 FLUSHES_PER_TURN = 32
+QUEUE_SECONDS_PER_TURN = 0.01
 
 log = structlog.get_logger()
 
@@ -27,6 +28,7 @@ class Turn:
         self.loop, self.may_act = loop, may_act
         self._deferred: list[Callable[[], object]] = []
         self._filled: list[Outbox] = []
+        self.when_idle = DeferredFlush()
         self._armed = False
 
     def defer(self, callback: Callable[[], object]) -> None:
@@ -56,7 +58,7 @@ class Turn:
             except Exception as error:
                 self.loop.call_exception_handler({"message": "deferred work failed", "exception": error})
         filled, self._filled = self._filled, []
-        for outbox in filled:
+        for outbox in reversed(filled):  # Offers are made last, and free resources wait for them.
             try:
                 outbox.flush()
             except Exception as error:  # An escape would leave the turn armed, and stop all later writes.
@@ -70,12 +72,14 @@ class Outbox:
     """What waits to be written to one peer. A peer that falls too far behind is cut off, and delays nobody."""
 
     __slots__ = (
-        "_excess", "_pending", "_read", "_read_at", "_size", "_transport", "_turn", "_written", "limit", "stall_limit",
+        "_excess", "_is_due", "_pending", "_read", "_read_at", "_size", "_transport", "_turn", "_written", "limit",
+        "stall_limit",
     )  # fmt: skip
 
     def __init__(self, turn: Turn, transport: asyncio.Transport | None = None) -> None:
         self._turn, self._transport = turn, transport
         self._pending: list[bytes] = []
+        self._is_due = False  # Whether it is flushed at the end of this turn.
         self.limit = self.stall_limit = MAX_BACKLOG_BYTES  # `stall_limit` is for a peer that reads nothing.
         self._size = self._written = self._read = 0
         self._excess = 0  # An agent's report may be larger than the limit, which then grows by as much.
@@ -96,14 +100,20 @@ class Outbox:
         if self._transport:
             reset(self._transport)
 
-    def write(self, data: bytes) -> None:
-        if not self._pending:
+    def write(self, data: bytes, may_wait: bool = False) -> None:
+        """What `may_wait` leaves with the next write, if that comes before the event loop is idle."""
+        if self._is_due:
+            pass
+        elif may_wait:
+            self._turn.when_idle.add(self.flush)
+        else:
+            self._is_due = True
             self._turn.flush_later(self)
         self._pending.append(data)
         self._size += len(data)
 
     def flush(self) -> None:
-        transport, pending = self._transport, self._pending
+        transport, pending, self._is_due = self._transport, self._pending, False
         if transport is None or not pending:
             return
         self._pending, self._size = [], 0
@@ -138,6 +148,32 @@ def reset(transport: asyncio.Transport) -> None:
         with contextlib.suppress(OSError):
             transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     transport.abort()
+
+
+class WorkQueue:
+    """Runs callbacks in order, for `QUEUE_SECONDS_PER_TURN` in each turn of the loop, however many come at once."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Callable[[], object]] = deque()
+        self._is_due = False
+
+    def add(self, callback: Callable[[], object]) -> None:
+        self._waiting.append(callback)
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self._work)
+
+    def _work(self) -> None:
+        waiting, deadline = self._waiting, time.monotonic() + QUEUE_SECONDS_PER_TURN
+        try:
+            while waiting:
+                waiting.popleft()()
+                if time.monotonic() > deadline:
+                    break
+        finally:
+            self._is_due = bool(waiting)
+            if waiting:
+                asyncio.get_running_loop().call_soon(self._work)
 
 
 class DeferredFlush:

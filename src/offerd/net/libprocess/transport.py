@@ -67,9 +67,9 @@ class Actor:
         )
         self._heads: BoundedCache[str, bytes] = BoundedCache(lambda name: f"{name}{headers}".encode())
 
-    def send(self, pid: str, name: str, body: bytes) -> None:
+    def send(self, pid: str, name: str, body: bytes, may_wait: bool = False) -> None:
         outbox, start = self._transport.targets.get(pid) or self._transport.add_target(pid)
-        outbox.write(b"".join((start, self._heads[name], _lengths[len(body)], body)))
+        outbox.write(b"".join((start, self._heads[name], _lengths[len(body)], body)), may_wait)
 
     def tell(self, pid: str, message: Message) -> None:
         self.send(pid, message.DESCRIPTOR.full_name, message.SerializeToString())
