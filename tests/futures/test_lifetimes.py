@@ -15,6 +15,7 @@ import pytest
 from harness.cluster import is_running
 from harness.waiting import TIMEOUT, becomes, eventually
 from offerd import ClusterExecutor, WorkerLostError
+from offerd.client.futures import sharing
 from offerd.client.futures.remote import NO_CLIENT_STATUS
 from runtime import registry as registries
 from runtime.conftest import base_image  # noqa: F401
@@ -43,7 +44,8 @@ def add_python(layout):
     """This Python, at its own path, with the libraries that it links to."""
     root, library = layout / "python", Path(sysconfig.get_path("stdlib"))
     shutil.copytree(library, root / library.relative_to("/"), ignore=shutil.ignore_patterns(*UNUSED.split()))
-    modules = [it for it in (library / "lib-dynload").iterdir() if re.match(r"_(ssl|hashlib)\.|zlib|binascii", it.name)]
+    linking = re.compile(r"_(ssl|hashlib|ctypes)\.|zlib|binascii")
+    modules = [it for it in (library / "lib-dynload").iterdir() if linking.match(it.name)]
     for path in {str(PYTHON), *re.findall(r"(/\S+) \(0x", registries.run("ldd", PYTHON, *modules))}:
         (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, root / path[1:])
@@ -69,6 +71,17 @@ def test_workers_run_in_an_image_that_has_a_working_directory(master, images, tm
         assert pool.submit(lambda: [__import__(it).ANSWER for it in ("own", "fetched")]).result(TIMEOUT) == [42, 7]
         with pytest.raises(WorkerLostError, match="status 7"):
             pool.submit(os._exit, 7).result(TIMEOUT)
+
+
+def test_a_worker_in_an_image_imports_its_upload_and_gets_shared_values(master, images, tmp_path, monkeypatch):
+    (tmp_path / "uploaded.py").write_text("ANSWER = 7\n")
+    with ClusterExecutor(master, max_workers=1, image=images[1], upload=tmp_path) as pool:
+        assert pool.submit(lambda: __import__("uploaded").ANSWER).result(3 * TIMEOUT) == 7
+        with monkeypatch.context() as patch:
+            patch.setattr(sharing, "view_of", None)  # Nothing can be sent, so the worker borrows the client's file.
+            assert pool.submit(sum, pool.share(b"\1" * 100_000)).result(TIMEOUT) == 100_000
+        monkeypatch.setattr(sharing, "MAX_LENDERS", 0)
+        assert pool.submit(sum, pool.share(b"\2" * 100_000)).result(TIMEOUT) == 200_000
 
 
 def test_an_image_that_cannot_run_a_worker_says_why(master, images):
