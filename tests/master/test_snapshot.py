@@ -12,11 +12,12 @@ from offerd.master.startup import start
 from offerd.master.state.master import MasterServices
 from offerd.master.views.snapshot import take_snapshot
 from offerd.simulator.clock import Process, Timeline
+from offerd.wire.json.pieces import LIGHT_ITEMS_PER_PIECE
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 PID, AGENT, FRAMEWORK = "slave(1)@127.0.0.1:1", {"value": "a"}, {"value": "f"}
-TASK_IDS = [{"value": str(number)} for number in range(300)]
+TASK_IDS = [{"value": str(number)} for number in range(LIGHT_ITEMS_PER_PIECE + 100)]
 
 
 def tell(master, message):

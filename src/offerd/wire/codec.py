@@ -42,7 +42,7 @@ class Encoding(Enum):
             return check(kind, body)
         if len(body) > FEW_BYTES:
             require_few_fields(kind, body, is_json=True)
-        data = _without_unknown_fields(from_json(kind, body))
+        data = _complete(from_json(kind, body))
         # JSON can be nested more deeply than protobuf will parse, and only parsing tells.
         return check(kind, data) if len(body) > 10 * MAX_DEPTH and body.count(b"{") > MAX_DEPTH else data
 
@@ -101,13 +101,14 @@ def check(kind: type[Message], data: bytes, is_counted: bool = False) -> bytes:
     if len(data) > FEW_BYTES and not is_counted:
         require_few_fields(kind, data)
     try:
-        return _without_unknown_fields(kind.FromString(data))
+        message = kind.FromString(data)
     except DecodeError as error:
         raise WireError(f"Failed to parse protobuf as {kind.DESCRIPTOR.full_name}: {error}") from None
-
-
-def _without_unknown_fields(message: Message) -> bytes:
     message.DiscardUnknownFields()
+    return _complete(message)
+
+
+def _complete(message: Message) -> bytes:
     try:
         return message.SerializeToString()  # Finds missing required fields, and faster than IsInitialized does.
     except (EncodeError, ValueError) as error:
@@ -180,8 +181,10 @@ def _mended(value: str | bytes) -> str:
 
 def _is_all_utf8(message: Message) -> bool:
     """The parser checks strings only in proto3, so the message is parsed again as its proto3 twin."""
+    if (data := message.SerializePartialToString()).isascii():
+        return True
     try:
-        _strict_parser(message.DESCRIPTOR)(message.SerializePartialToString())
+        _strict_parser(message.DESCRIPTOR)(data)
     except DecodeError:
         return False
     return True

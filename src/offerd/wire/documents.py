@@ -1,13 +1,13 @@
 """Encodes a message that is too large to build at once, piece by piece, as JSON or as protobuf."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 from offerd.wire.codec import JSON, Encoding
-from offerd.wire.framing import field_head, fields, fields_length
-from offerd.wire.json.pieces import JOINED_BYTES, PIECE_BYTES, batches, json_list, json_object
+from offerd.wire.framing import field, field_head, fields, fields_length
+from offerd.wire.json.pieces import JOINED_BYTES, PIECE_BYTES, batches, json_list, json_object, light_batches
 from offerd.wire.json.rendering import Renderer, renderer
 from offerd.wire.steps import Pieces, Steps
 
@@ -22,35 +22,41 @@ class MessageParts:
         self.head, self.fields = head, fields
 
 
-class _HasJson(Protocol):
+class _Cached(Protocol):
+    encoded: Any  # The protobuf bytes, or None until they are needed.
     json: bytes | None
 
 
-K = TypeVar("K", bound=_HasJson)
+K = TypeVar("K", bound=_Cached)
+
+_encoded = attrgetter("encoded")
 
 
 class CachedItems(Generic[K]):
-    """A list in `MessageParts` whose items never change, so that each can keep its JSON for the next reader."""
+    """A list in `MessageParts` whose items never change, so that each can keep its encodings for the next reader."""
 
-    def __init__(self, lists: list[list[K]], encode: Callable[[K], bytes]) -> None:
+    def __init__(self, lists: list[list[K]], encode: Callable[[K], bytes] | None = None) -> None:
+        """`encode` is needed unless every item has its `encoded` already."""
         self._lists, self._encode = lists, encode
 
-    def lengths(self) -> Iterator[int]:
-        return map(len, map(self._encode, chain.from_iterable(self._lists)))
-
-    def as_protobuf(self) -> Iterator[bytes]:
-        return map(self._encode, self._use_up())
+    def as_protobuf(self) -> Iterator[list[bytes]]:
+        for items in self._use_up():
+            if self._encode:
+                yield from batches(map(self._encode, items))
+            else:
+                yield from (list(map(_encoded, batch)) for batch in light_batches(items))
 
     def as_json(self, inner: Renderer) -> Iterator[bytes | Pieces]:
-        for item in self._use_up():
-            if item.json is None and len(encoded := self._encode(item)) <= PIECE_BYTES:
+        encode = self._encode or _encoded
+        for item in chain.from_iterable(self._use_up()):
+            if item.json is None and len(encoded := encode(item)) <= PIECE_BYTES:
                 item.json = inner.render(encoded)
             yield item.json or inner.pieces(encoded)
 
-    def _use_up(self) -> Iterator[K]:
+    def _use_up(self) -> Iterator[list[K]]:
         """Iterate for the last time. Each list is freed on the way, since freeing all at once would stall the loop."""
         self._lists.reverse()
-        return chain.from_iterable(self._lists.pop() for _ in range(len(self._lists)))
+        return (self._lists.pop() for _ in range(len(self._lists)))
 
 
 def message_pieces(
@@ -94,19 +100,18 @@ def _protobuf_message(descriptor: Any, parts: MessageParts) -> Steps[tuple[list[
             inner, inner_size = yield from _protobuf_message(declared.message_type, content)
             pieces += [head := field_head(number, inner_size)], *inner
             size += len(head) + inner_size
-        elif isinstance(content, CachedItems):  # Encoding the items twice costs less than keeping their bytes.
-            for lengths in batches(content.lengths()):
-                size += fields_length(number, lengths)
-                yield None
-            pieces.append(map(partial(fields, number), _small_batches(content.as_protobuf())))
         else:
-            for batch in _small_batches(content):
-                pieces.append([piece := fields(number, batch)])
-                size += len(piece)
+            for batch in content.as_protobuf() if isinstance(content, CachedItems) else batches(content):
+                size += (length := fields_length(number, batch))
+                pieces.append(_joined_later(number, batch, length))
                 yield None
     return pieces, size
 
 
-def _small_batches(items: Iterable[bytes]) -> Iterator[list[bytes]]:
-    for batch in batches(items):
-        yield from [batch] if sum(map(len, batch)) <= JOINED_BYTES else ([item] for item in batch)
+def _joined_later(number: int, items: list[bytes], length: int) -> Iterator[bytes]:
+    """Items are copied only as they are sent, so that a reader holds no second copy of the state."""
+    if length <= JOINED_BYTES:
+        yield fields(number, items)
+    else:
+        yield from (field(number, item) for item in items)
+    items.clear()

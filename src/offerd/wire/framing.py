@@ -94,5 +94,6 @@ def fields(number: int, payloads: Sequence[bytes]) -> bytes:
     return b"".join(parts)
 
 
-def fields_length(number: int, lengths: Sequence[int]) -> int:
+def fields_length(number: int, payloads: Sequence[bytes]) -> int:
+    lengths = list(map(len, payloads))
     return sum(lengths) + len(b"".join(map(heads[number].__getitem__, lengths)))

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 from offerd.allocator import by_role
@@ -26,6 +25,7 @@ from offerd.wire.proto.master_pb2 import Response
 ListedFramework = Response.GetFrameworks.Framework
 ListedExecutor = Response.GetExecutors.Executor
 
+_BOTH = Format.BOTH
 
 # In an event, Mesos gives a framework all of its times, with zero for what has not happened.
 _ZERO_TIMES = ListedFramework(
@@ -56,7 +56,7 @@ def get_state(snapshot: Snapshot) -> MessageParts:
 def get_tasks(snapshot: Snapshot) -> MessageParts:
     def listed(name: str) -> CachedItems[TaskListing]:
         lists = [getattr(it, name) for it in chain(snapshot.frameworks, snapshot.completed_frameworks)]
-        return CachedItems(lists, attrgetter("encoded"))
+        return CachedItems(lists)
 
     return MessageParts(**{name: listed(name) for name in ("tasks", "unreachable_tasks", "completed_tasks")})
 
@@ -102,7 +102,7 @@ def encode_agent(agent: AgentListing) -> bytes:
             registered_time=_time(agent.registered_at),
             reregistered_time=_time(agent.reregistered_at),
             capabilities=_capabilities(agent.capabilities),
-            total_resources=encode_resources(agent.total, None, Format.BOTH),
+            total_resources=encode_resources(agent.total, None, _BOTH),
             allocated_resources=_allocated(agent.used),
             offered_resources=_allocated(agent.offered),
         ).SerializeToString()
@@ -150,8 +150,12 @@ def _role(master: Master, name: str) -> pb.Role:
 
 
 def _allocated(held: Mapping[str, Resources]) -> list[bytes]:
-    return [data for role, resources in held.items() for data in encode_resources(resources, role, Format.BOTH)]
+    encoded: list[bytes] = []
+    for role, resources in held.items():
+        encoded += encode_resources(resources, role, _BOTH)
+    return encoded
 
 
-def _time(seconds: float) -> pb.TimeInfo | None:
-    return pb.TimeInfo(nanoseconds=int(seconds * 1e9)) if seconds else None
+def _time(seconds: float) -> Any:
+    """A `TimeInfo`, as a constructor takes it. A message would be made only to be copied."""
+    return {"nanoseconds": int(seconds * 1e9)} if seconds else None

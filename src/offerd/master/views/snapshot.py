@@ -18,7 +18,7 @@ from offerd.master.views.paging import keep
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.resources.algebra import Resources
 from offerd.wire.cache import BoundedCache
-from offerd.wire.json.pieces import batches
+from offerd.wire.json.pieces import batches, light_batches
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps
 
@@ -161,7 +161,7 @@ def _list_work(master: Master, frameworks: dict[Framework, FrameworkListing]) ->
     try:
         while lists:
             tasks, listings = lists.pop()
-            for batch in batches(tasks):
+            for batch in light_batches(tasks):
                 listings += map(earlier.get, batch, map(_listing, batch))
                 yield
     finally:

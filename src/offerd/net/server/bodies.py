@@ -6,7 +6,6 @@ A small response is one write. A large one is cut into slices that each take lit
 import time
 import zlib
 from collections.abc import Iterator
-from io import BytesIO
 from itertools import chain
 
 from offerd.net.http import HttpError, Request, Response, chunk, is_accepted
@@ -78,18 +77,27 @@ def _cut(body: bytes) -> Iterator[bytes]:
 
 def slices(pieces: Pieces) -> Iterator[tuple[bytes, bool]]:
     """Join pieces until a slice is large, or has taken long to make. Each comes with whether it is the last."""
-    gathered = BytesIO()
+    gathered: list[bytes] = []
+    size = 0
 
     def gather(piece: bytes | float | None) -> float | None:
+        nonlocal size
         if isinstance(piece, bytes):
-            gathered.write(piece)
-        return PAUSE if gathered.tell() >= SLICE_BYTES else None
+            gathered.append(piece)
+            size += len(piece)
+        return PAUSE if size >= SLICE_BYTES else None
 
     job = map(gather, pieces)
     while not Slice(time.monotonic, SLICE_SECONDS).run(job):
-        yield gathered.getvalue(), False
-        gathered = BytesIO()
-    yield gathered.getvalue(), True
+        yield _take(gathered), False
+        size = 0
+    yield _take(gathered), True
+
+
+def _take(gathered: list[bytes]) -> bytes:
+    whole = b"".join(gathered)
+    gathered.clear()
+    return whole
 
 
 def _gzip(pieces: Iterator[bytes]) -> Iterator[bytes]:

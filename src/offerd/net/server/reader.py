@@ -41,8 +41,8 @@ class RequestReader:
 
     __slots__ = (
         "_body", "_deadline", "_discards_answers", "_fields", "_handler", "_head_bytes", "_headers", "_is_large_report",
-        "_is_message", "_length_at", "_limits", "_number", "_parser", "_peer", "_stream", "_target", "_transport",
-        "_usual_fields", "_waiting",
+        "_is_message", "_is_old_http", "_length_at", "_limits", "_number", "_parser", "_peer", "_stream", "_target",
+        "_transport", "_usual_fields", "_waiting",
     )  # fmt: skip
 
     _transport: asyncio.Transport
@@ -52,7 +52,9 @@ class RequestReader:
         self._handler, self._limits, self._number = handler, limits, next(_numbers)
         self._waiting: deque[Request | Response] = deque()  # A response is a refusal, and ends the connection.
         self._deadline: asyncio.TimerHandle | None = None  # Runs only while a request has partly arrived.
-        self._target, self._body, self._head_bytes = b"", bytearray(), 0
+        self._target, self._head_bytes = b"", 0
+        self._body: bytes | bytearray = b""  # Most bodies come in one part, which need not be copied.
+        self._is_old_http = False
         self._is_large_report = False  # An admitted agent's large report is arriving.
         self._fields: list[tuple[bytes, bytes]] = []  # The headers that are arriving, as they are spelled.
         self._usual_fields: list[tuple[bytes, bytes]] | None = None  # With these, the next line stays valid.
@@ -99,7 +101,12 @@ class RequestReader:
         if self._stream:
             self._stream.feed_data(part)
             return
-        self._body += part
+        if not self._body:
+            self._body = part
+        elif isinstance(self._body, bytes):
+            self._body = bytearray(self._body) + part
+        else:
+            self._body += part
         if (size := len(self._body)) > MAX_BODY_BYTES:
             self._check_size(size)
 
@@ -119,6 +126,7 @@ class RequestReader:
 
     def _read_headers(self) -> None:
         headers = self._headers = _by_name(self._fields)
+        self._is_old_http = self._speaks_old_http()
         if absolute := _ABSOLUTE_FORM.fullmatch(self._target):  # As a request is sent to a proxy.
             headers[b"host"], self._target = absolute[1], b"/" + absolute[2]
         self._is_message, self._discards_answers = is_message(headers), is_libprocess_itself(headers)
@@ -146,7 +154,7 @@ class RequestReader:
 
     def _request(self) -> Request:
         parser: Any = self._parser
-        body = self._body
+        body, keeps_alive = self._body, parser.should_keep_alive()
         return Request(
             parser.get_method(),
             self._target,
@@ -154,24 +162,25 @@ class RequestReader:
             self._is_message,
             bytes(body) if len(body) <= MAX_MESSAGE_BYTES else cast(bytes, body),  # A larger copy would stall.
             self._transport,
-            parser.should_keep_alive() and not self._stream,
-            parser.get_http_version() != "1.0",
+            keeps_alive and not self._stream,
+            not (self._is_old_http if keeps_alive else self._speaks_old_http()),
             self._peer,
             self._stream,
             self._number,
         )
 
+    def _speaks_old_http(self) -> bool:
+        return cast(Any, self._parser).get_http_version() == "1.0"  # type: ignore[no-any-return]
+
     def _enqueue(self) -> None:
         self._waiting.append(self._request())
-        self._target, self._head_bytes = b"", 0
+        self._target, self._body, self._head_bytes = b"", b"", 0
         self._fields.clear()
         if self._deadline or self._is_large_report:
             self._forget_request()
-        else:
-            self._body.clear()
 
     def _forget_request(self) -> None:
-        self._body = bytearray()
+        self._body = b""
         if self._is_large_report:
             self._is_large_report = False
             self._limits.reports.release(self._peer.account, self)

@@ -9,6 +9,7 @@ import msgspec
 from offerd.wire.steps import Pieces, Slice
 
 ITEMS_PER_PIECE = 64
+LIGHT_ITEMS_PER_PIECE = 512
 PIECE_BYTES = 16 << 10  # A message of this size is rendered in one step.
 PIECE_SECONDS = 0.003
 JOINED_BYTES = 1 << 20  # Copying more for one piece would take too long.
@@ -53,3 +54,8 @@ def batches(items: Iterable[T]) -> Iterator[list[T]]:
         batch.clear()
     if batch:
         yield batch
+
+
+def light_batches(items: list[T]) -> Iterator[list[T]]:
+    """Group items that take less time than a look at the clock would."""
+    return (items[start : start + LIGHT_ITEMS_PER_PIECE] for start in range(0, len(items), LIGHT_ITEMS_PER_PIECE))
