@@ -70,7 +70,7 @@ class Core:
     def wait(self, seconds=MOMENT):
         self.timeline.advance(seconds)
 
-    def send(self, pid, name, body):
+    def send(self, pid, name, body, may_wait=False):
         self.mail[pid, name].append(body)
 
     def backlog(self, pid):

@@ -83,7 +83,7 @@ class Driver(Core):
     def update(self, agent, task, state, latest=None):
         self.statuses[task] = self.agents[agent].update(task, state, latest)
 
-    def send(self, pid, name, body):
+    def send(self, pid, name, body, may_wait=False):
         [(agent_name, agent)] = [it for it in self.agents.items() if it[1].pid == pid]
         if agent_name in self.partitioned:
             return

@@ -15,10 +15,11 @@ import uvloop
 from offerd.model.errors import ConflictError
 from offerd.net.http import ACCEPTED, Response
 from offerd.net.libprocess.transport import MessageTransport
-from offerd.net.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES, ServerLimits
+from offerd.net.limits import MAX_HEAD_BYTES, ServerLimits
 from offerd.net.server.listener import Listener
 from offerd.net.server.router import POST, Router
 from offerd.net.turn import Turn
+from offerd.wire.sizes import MAX_BODY_BYTES
 
 PIECES = [b"%07d," % number * 1000 for number in range(300)]
 

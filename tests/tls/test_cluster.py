@@ -12,8 +12,8 @@ import trustme
 from harness.cluster import OFFERD
 from harness.waiting import eventually
 from offerd.cli import main
-from offerd.net.limits import MAX_BODY_BYTES
 from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.sizes import MAX_BODY_BYTES
 
 from .conftest import AGENT_IP, MASTER_IP, agents_of, operator_of, trusting
 

@@ -44,8 +44,11 @@ class Store(Protocol):
 class Mailer(Protocol):
     """One-way libprocess messages, in order on each link. A pid is `name@ip:port`."""
 
-    def send(self, pid: str, name: str, body: bytes) -> None:
-        """`name` is the full name of the message's type. Nothing says whether it arrived."""
+    def send(self, pid: str, name: str, body: bytes, may_wait: bool = False) -> None:
+        """`name` is the full name of the message's type. Nothing says whether it arrived.
+
+        A busy daemon holds a message that `may_wait` for up to two seconds, so that it can share a write with the next.
+        """
 
     def link(self, pid: str) -> None:
         """Connect now, so that the peer's exit is noticed before anything is sent."""

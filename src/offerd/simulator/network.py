@@ -156,7 +156,7 @@ class VirtualMailer:
         """Begin to deliver messages, by name. `on_exit` is given the address of each link that breaks."""
         self._handlers, self._on_exit = handlers, on_exit
 
-    def send(self, pid: str, name: str, body: bytes) -> None:
+    def send(self, pid: str, name: str, body: bytes, may_wait: bool = False) -> None:
         pipe, peer = self._links.get(address := address_of(pid)) or self._connect(address)
         pipe.send(peer.receive, pipe, self.pid, name, body)
 

@@ -53,9 +53,11 @@ def acknowledge(master: Master, framework: Framework, call: views.SchedulerCall.
     if agent is None or not agent.connected or is_early:
         master.metrics.counts["invalid_status_update_acknowledgements"] += 1
         return
+    is_last = False  # Then no update waits for the acknowledgement, and a launch on that agent is likely to follow.
     if task and task.update_state in TERMINAL_TASK_STATES and task.update_uuid == uuid:
         complete_task(master, task)
-    master.mailer.send(agent.pid, _ACKNOWLEDGEMENT, _acknowledgement(agent.id, framework.id, task_id, uuid))
+        is_last = True
+    master.mailer.send(agent.pid, _ACKNOWLEDGEMENT, _acknowledgement(agent.id, framework.id, task_id, uuid), is_last)
 
 
 def check_uuid(uuid: bytes) -> None:

@@ -14,7 +14,8 @@ import structlog
 from offerd.model.errors import OfferdError
 from offerd.net.callers import Peer
 from offerd.net.http import RECORDIO, Handler, HttpError, Request, Response, is_libprocess_itself, is_message, refusal
-from offerd.net.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES, MAX_MESSAGE_BYTES, ServerLimits, body_limit, is_report
+from offerd.net.limits import MAX_HEAD_BYTES, MAX_MESSAGE_BYTES, ServerLimits, body_limit, is_report
+from offerd.wire.sizes import MAX_BODY_BYTES
 
 _STREAMED = RECORDIO.encode()
 _ABSOLUTE_FORM = re.compile(rb"https?://(?:[^/?#]*@)?([^/?#]+)/?(.*)", re.IGNORECASE | re.DOTALL)
