@@ -17,7 +17,7 @@ from offerd.model.errors import OfferdError
 from offerd.net.accounts import SLICE_SECONDS
 from offerd.net.callers import Caller, Peer
 from offerd.net.http import Answer, Handler, HttpError, Request, Response, Takeover, refusal
-from offerd.net.limits import SMALL_BYTES, ServerLimits, is_report
+from offerd.net.limits import REGISTRATIONS, SMALL_BYTES, ServerLimits, is_report
 from offerd.net.server.bodies import frame
 from offerd.net.server.reader import RequestReader
 from offerd.net.turn import reset
@@ -37,9 +37,9 @@ log = structlog.get_logger()
 
 class Connection(RequestReader, asyncio.Protocol):
     __slots__ = (
-        "_awaits_answer", "_has_leftovers", "_has_served", "_has_tls", "_is_deferred", "_is_lost", "_on_lost",
-        "_output", "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_setup", "_unparsed", "_was_refused",
-        "_watch", "_writable",
+        "_awaits_answer", "_has_leftovers", "_has_served", "_has_tls", "_is_deferred", "_is_lost", "_is_queued",
+        "_on_lost", "_output", "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_setup", "_unparsed",
+        "_was_refused", "_watch", "_writable",
     )  # fmt: skip
 
     def __init__(self, handler: Handler, limits: ServerLimits, setup: Setup) -> None:
@@ -53,6 +53,7 @@ class Connection(RequestReader, asyncio.Protocol):
         self._watch: asyncio.TimerHandle | None = None
         self._on_lost: Callable[[], object] | None = None  # Set once a `Takeover` has begun.
         self._sender = b""  # This connection's key in `ServerLimits.deferred_senders`, while it is there.
+        self._is_queued = False  # It waits in `ServerLimits.registrations`.
         self._is_deferred = self._has_leftovers = self._has_served = self._was_refused = False
         self._peer_is_done = self._awaits_answer = self._is_lost = self._has_tls = False
 
@@ -83,6 +84,9 @@ class Connection(RequestReader, asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         """Serve what waits, with or without new data, as far as the caller's slice and the peer's reading allow."""
+        if self._is_queued or (data.startswith(REGISTRATIONS) and self._is_between_requests()):
+            self._queue_registration(data)
+            return
         account, waiting, started = self._peer.account, self._waiting, time.monotonic()
         if (is_spent := account.spent > SLICE_SECONDS) or self._unparsed:
             data = self._hold_back(data, is_spent)
@@ -146,6 +150,24 @@ class Connection(RequestReader, asyncio.Protocol):
 
     def _serve(self) -> None:
         self.data_received(b"")
+
+    def _is_between_requests(self) -> bool:
+        return bool(self._parser) and not (self._target or self._stream or self._waiting or self._unparsed)
+
+    def _queue_registration(self, data: bytes) -> None:
+        """Keep the input unparsed until the registrations that came earlier have been served."""
+        if not self._is_queued:
+            self._is_queued = True
+            self._limits.registrations.add(self._leave_queue)
+        elif data:
+            self._transport.pause_reading()
+        self._unparsed += data
+        if len(self._unparsed) > SMALL_BYTES and not self._peer.account.is_trusted:
+            self._charge_memory()
+
+    def _leave_queue(self) -> None:
+        self._is_queued = False
+        self._continue()
 
     def _hold_back(self, data: bytes, is_spent: bool) -> bytes:
         """Return what may be parsed now. Parsing takes time too, so large input waits while the slice is spent."""
