@@ -49,6 +49,24 @@ def test_every_framing_is_read_and_a_connection_is_kept_if_it_may_be(answer, clo
     assert fetch(answer, 3, closes) == ([b"hi"] * 3, 3 if closes else 1)
 
 
+def test_a_connection_that_is_not_used_again_is_closed(monkeypatch):
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(OK + b"Content-Length: 0\r\n\r\n")
+        await reader.read()
+        writer.close()
+        was_closed.set()
+
+    async def run():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, Http("master") as http:
+            await http.fetch(URL.build(scheme="http", host="127.0.0.1", port=server.sockets[0].getsockname()[1]))
+            await asyncio.wait_for(was_closed.wait(), 30)
+
+    monkeypatch.setattr("offerd.client.connection.http.IDLE_SECONDS", 0.01)
+    was_closed = asyncio.Event()
+    asyncio.run(run())
+
+
 @pytest.mark.parametrize(
     ("answer", "error", "words"),
     [

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 MAX_REDIRECTS = 5
 MAX_CONNECTIONS = 100  # The limit on concurrent fetches, and also on idle connections.
-IDLE_SECONDS = 15  # Well below a daemon's idle timeout, so that its close cannot cross a request.
+IDLE_SECONDS = 15  # Well below a proxy's idle timeout, so that its close cannot cross a request.
 RESPONSE_SECONDS = 60
 ELECTION_SECONDS = 5  # A master that has just started answers 503 until it has recovered.
 MAX_REASON_BYTES = 2000
@@ -72,6 +72,7 @@ class Http:
         self._untrusted: set[URL] = set()  # Origins known only from a redirect, which get no credentials.
         self._tls = self._login.tls
         self._idle: dict[ClientConnection, tuple[URL, float]] = {}  # Origin and time of last use, the oldest first.
+        self._idle_timer: asyncio.TimerHandle | None = None
         self._fetches = asyncio.Semaphore(MAX_CONNECTIONS)
         self._is_closed = self._has_warned = False
 
@@ -83,6 +84,8 @@ class Http:
 
     async def close(self) -> None:
         self._is_closed = True
+        if self._idle_timer:
+            self._idle_timer.cancel()
         while self._idle:
             self._idle.popitem()[0].close()
         await asyncio.sleep(0)  # A transport closes its socket in the next turn.
@@ -163,8 +166,9 @@ class Http:
         finally:
             if response:
                 response.release()
-            # A daemon closes the connection after a stream, which has no `timeout`.
-            if timeout and response and response.is_complete and response.keeps_alive and connection.is_usable:
+            # A daemon closes the connection after a stream, which has no `timeout` and no length.
+            is_finite = response and response.is_complete and (timeout or "content-length" in response.headers)
+            if response and is_finite and response.keeps_alive and connection.is_usable:
                 self._keep(connection, origin)
             else:
                 connection.close()
@@ -187,6 +191,16 @@ class Http:
         if len(self._idle) > MAX_CONNECTIONS or self._is_closed:
             del self._idle[oldest := next(iter(self._idle))]
             oldest.close()
+        if not self._idle_timer:
+            self._close_unused()
+
+    def _close_unused(self) -> None:
+        """Otherwise a scheduler would hold, in both processes, all the connections of its busiest moment."""
+        for connection in [it for it, (_, used) in self._idle.items() if time.monotonic() - used >= IDLE_SECONDS]:
+            del self._idle[connection]
+            connection.close()
+        loop = asyncio.get_running_loop()
+        self._idle_timer = loop.call_later(IDLE_SECONDS, self._close_unused) if self._idle else None
 
     def _authorization(self, url: URL) -> dict[str, str]:
         is_untrusted = self._untrusted and url.origin() in self._untrusted
