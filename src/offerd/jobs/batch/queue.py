@@ -141,7 +141,8 @@ class JobQueue:
             unmet=tuple(after),
             **fields,
         )
-        self.by_id[job.id], self._settings[job.id] = job, msgspec.json.encode(settings)
+        # The copy lacks the encoder's spare room, which is up to half as much again.
+        self.by_id[job.id], self._settings[job.id] = job, bytes(memoryview(msgspec.json.encode(settings)))
         self._counters.put("job", job.id)
         self._settings_table.put(job.id, msgspec.Raw(self._settings[job.id]))
         if indexes:
