@@ -13,6 +13,8 @@ import offerd
 from harness.waiting import eventually
 from offerd.cli import main
 from offerd.cli.completion import live_names
+from offerd.client.workloads.logs import MAX_READ
+from offerd.net.client import ClientConnection
 
 
 @pytest.fixture
@@ -39,6 +41,24 @@ def test_attempts_and_their_logs(run):
     assert "has no task 2" in run(f"logs {job}:2", status=5).err
     failed = json.loads(run("jobs --json --failed", job).out)["attempts"]
     assert [(it["index"], it["number"], it["exit_code"]) for it in failed] == [(1, 2, 7), (1, 1, 7)]
+
+
+def test_many_logs_come_in_order_over_few_connections(run, monkeypatch):
+    script = "seq $((OFFERD_TASK_INDEX == 3 ? 100000 : OFFERD_TASK_INDEX))"
+    job = run("submit --wait --count 30 --cpus 0.1 sh -c", script).out.strip()
+    dial, dialled = ClientConnection.dial, []
+    monkeypatch.setattr(ClientConnection, "dial", lambda url, tls: dialled.append(url) or dial(url, tls))
+    assert run("logs", job).out.split() == [str(it + 1) for at in range(30) for it in range(100000 if at == 3 else at)]
+    assert len(dialled) <= MAX_READ + 2  # One is to the master, and the long log uses one up.
+
+
+def test_jobs_that_are_cancelled_together_are_not_skipped(run):
+    jobs = [run("submit --mem 1T true").out.strip()]
+    for _ in range(3):
+        jobs.append(run("submit --after", jobs[-1], "true").out.strip())
+    assert "'absent'" in run("cancel --yes absent gone", *jobs, status=5).err
+    run("cancel --yes", *jobs)
+    assert run("wait", *jobs, status=1).err.count("was cancelled") == 4
 
 
 def test_following_shows_tasks_that_start_later(run):

@@ -68,7 +68,7 @@ async def _ask(client: JobsClient, options: argparse.Namespace) -> dict[str, Any
     except NotFoundError as unknown:
         with suppress(NotFoundError, UnsupportedError):
             if not options.name.startswith("0"):  # Such as 0012, which is a framework's short ID.
-                return {"subjects": [_about(await find_work(client, options.name))]}
+                return {"subjects": [_about(await find_work(client, options.name, explain=True))]}
         try:
             framework = await find_framework(client, options.name)
         except NotFoundError:
@@ -78,6 +78,6 @@ async def _ask(client: JobsClient, options: argparse.Namespace) -> dict[str, Any
         return await client.why(framework.id)
     # A service or a job may have the name of its role.
     with suppress(OfferdError, TimeoutError):
-        if (work := await asyncio.wait_for(find_work(client, options.name), NAMESAKE_SECONDS)).wait:
+        if (work := await asyncio.wait_for(find_work(client, options.name, explain=True), NAMESAKE_SECONDS)).wait:
             answer["subjects"].insert(0, _about(work))
     return answer

@@ -94,12 +94,14 @@ class JobsClient(JobsConnection):
             if len(page) < most or len(found) == limit:
                 return Page(await self._explained(found), page.total)
 
-    async def job(self, job: str) -> JobRecord:
-        return (await self._explained([await self._get("/job", JobRecord, name=job)]))[0]
-
-    async def wait(self, job: str) -> JobRecord:
-        """Return the job once it has ended, in whatever state."""
+    async def job(self, job: str, *, explain: bool = True) -> JobRecord:
+        """To `explain` why a job waits, the master looks at its agents. That costs much more than the rest."""
         record = await self._get("/job", JobRecord, name=job)
+        return (await self._explained([record]))[0] if explain else record
+
+    async def wait(self, job: str | JobRecord) -> JobRecord:
+        """Return the job once it has ended, in whatever state."""
+        record = job if isinstance(job, JobRecord) else await self._get("/job", JobRecord, name=job)
         while record.ended is None:
             record = await self._get(
                 "/job", JobRecord, patience=WAIT_PATIENCE_SECONDS, name=record.id, wait=MAX_WAIT_SECONDS
@@ -135,9 +137,10 @@ class JobsClient(JobsConnection):
         """
         from offerd.client.workloads.logs import LogReader
 
-        async def is_over() -> bool:
+        async def is_over(within: float) -> bool:
             if isinstance(of, JobRecord):
-                return (await self._get("/job", JobRecord, name=of.id)).ended is not None
+                return (await self._get("/job", JobRecord, name=of.id, wait=within)).ended is not None
+            await asyncio.sleep(within)
             return not await self._exists("/service", of.name)
 
         async def attempts() -> AsyncGenerator[AttemptRecord]:
@@ -198,8 +201,9 @@ class JobsClient(JobsConnection):
     async def services(self) -> list[ServiceRecord]:
         return await self._explained(await self._get("/services", list[ServiceRecord]))
 
-    async def service(self, name: str) -> ServiceRecord:
-        return (await self._explained([await self._get("/service", ServiceRecord, name=name)]))[0]
+    async def service(self, name: str, *, explain: bool = True) -> ServiceRecord:
+        record = await self._get("/service", ServiceRecord, name=name)
+        return (await self._explained([record]))[0] if explain else record
 
     async def endpoints(self, name: str) -> list[str]:
         """`host:port` of each of the service's healthy instances."""

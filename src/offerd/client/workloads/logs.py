@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import aclosing, suppress
 from typing import NamedTuple
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.3
 AGENT_RETRY_SECONDS = 30  # How long an agent may be away while its task is followed.
 MAX_FOLLOWED = 200  # Each takes a connection. The others are read as these end.
+MAX_READ = 8  # Of the logs that are complete, so many are read at a time, on connections that are used again.
+PIECES_AHEAD = 2  # Of each of those that waits for its turn.
 MAX_LINE_BYTES = 1 << 20  # A longer line comes in pieces.
 
 
@@ -45,13 +47,15 @@ class AgentUrls:
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
         self._urls: dict[str, str | None] = {}  # By agent ID.
+        self._asking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def of(self, attempt: AttemptRecord) -> str:
-        if attempt.agent_id not in self._urls:
-            url = None
-            with suppress(OfferdError):
-                url = (await self._operator.agent(attempt.agent_id)).url
-            self._urls[attempt.agent_id] = url
+        async with self._asking[attempt.agent_id]:
+            if attempt.agent_id not in self._urls:
+                url = None
+                with suppress(OfferdError):
+                    url = (await self._operator.agent(attempt.agent_id)).url
+                self._urls[attempt.agent_id] = url
         return self._urls[attempt.agent_id] or attempt.agent_url
 
     def forget(self, attempt: AttemptRecord) -> None:
@@ -68,14 +72,15 @@ class LogReader:
         self._http = AgentHttp(operator.login)
         self._pieces: asyncio.Queue[Output | None] = asyncio.Queue(16)
         self._urls = AgentUrls(operator)
-        self._streams = asyncio.Semaphore(MAX_FOLLOWED)
+        self._streams, self._reads = asyncio.Semaphore(MAX_FOLLOWED), asyncio.Semaphore(MAX_READ)
         self._first_missing, self._missing = "", 0
 
     def read(self, if_none: str) -> AsyncGenerator[Output]:
         """`if_none` is the text of the error if there is no attempt to read."""
         return self._deliver(lambda: self._read(if_none))
 
-    def follow(self, is_over: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Output]:
+    def follow(self, is_over: Callable[[float], Awaitable[bool]]) -> AsyncGenerator[Output]:
+        """`is_over` says whether the work has ended, and first waits so many seconds for that."""
         return self._deliver(lambda: self._follow(is_over))
 
     async def _deliver(self, produce: Callable[[], Coroutine[None, None, None]]) -> AsyncGenerator[Output]:
@@ -105,16 +110,35 @@ class LogReader:
     async def _read(self, if_none: str) -> None:
         if not (chosen := self._latest([it async for it in self._attempts()])):
             raise NotFoundError(if_none)
-        for attempt in chosen:
-            await self._copy(attempt, follow=False)
 
-    async def _follow(self, is_over: Callable[[], Awaitable[bool]]) -> None:
+        async def read_ahead(attempt: AttemptRecord, pieces: asyncio.Queue[Output | None]) -> str | None:
+            problem = await self._copy(attempt, pieces.put, follow=False)
+            await pieces.put(None)
+            return problem
+
+        ahead: deque[tuple[asyncio.Queue[Output | None], asyncio.Task[str | None]]] = deque()
+        async with asyncio.TaskGroup() as copies:
+            for number in range(len(chosen)):
+                for attempt in chosen[number + len(ahead) : number + MAX_READ]:
+                    pieces = asyncio.Queue[Output | None](PIECES_AHEAD)
+                    ahead.append((pieces, copies.create_task(read_ahead(attempt, pieces))))
+                pieces, copy = ahead.popleft()
+                while piece := await pieces.get():
+                    await self._pieces.put(piece)
+                if problem := await copy:
+                    self._first_missing, self._missing = self._first_missing or problem, self._missing + 1
+
+    async def _follow(self, is_over: Callable[[float], Awaitable[bool]]) -> None:
+        async def follow_one(attempt: AttemptRecord) -> None:
+            if problem := await self._copy(attempt, self._pieces.put, follow=not attempt.ended):
+                log.warning("%s", problem)
+
         begun: set[str] = set()  # Task IDs.
         ended: set[str] = set()
         is_first, is_last = True, False
         async with asyncio.TaskGroup() as copies:
             while not is_last:
-                is_last, new = await is_over(), []
+                is_last, new = await is_over(0 if is_first else POLL_SECONDS), []
                 with suppress(NotFoundError):  # The service has been removed.
                     async with aclosing(self._attempts()) as attempts:
                         async for attempt in attempts:
@@ -125,10 +149,9 @@ class LogReader:
                 wanted = self._latest(new) if is_first else [it for it in reversed(new) if self._is_wanted(it)]
                 for attempt in (it for it in wanted if it.task_id not in begun):
                     begun.add(attempt.task_id)
-                    copies.create_task(self._copy(attempt, follow=True))
+                    copies.create_task(follow_one(attempt))
                 begun.update(it.task_id for it in new if is_first and self._is_wanted(it))
                 is_first = False
-                await asyncio.sleep(0 if is_last else POLL_SECONDS)
 
     def _is_wanted(self, attempt: AttemptRecord) -> bool:
         return attempt.state is not AttemptState.STARTING and self._number in (None, attempt.number)
@@ -136,24 +159,19 @@ class LogReader:
     def _latest(self, attempts: list[AttemptRecord]) -> list[AttemptRecord]:
         return latest_attempts(filter(self._is_wanted, attempts))
 
-    async def _copy(self, attempt: AttemptRecord, follow: bool) -> None:
+    async def _copy(self, attempt: AttemptRecord, put: Callable[[Output], Awaitable[None]], follow: bool) -> str | None:
+        """Returns why the logs are missing, if they are."""
         if attempt.state is AttemptState.FAILED and attempt.started is None and attempt.exit_code is None:
-            self._miss(f"Task {attempt.task_id} has no logs, since it did not start: {attempt.cause}", follow)
-            return
-        copy = _Copy(attempt, self._pieces.put)
+            return f"Task {attempt.task_id} has no logs, since it did not start: {attempt.cause}"
+        copy, problem = _Copy(attempt, put), None
         try:
-            async with self._streams:
-                await self._copy_through_restarts(copy, follow and not attempt.ended)
+            async with self._streams if follow else self._reads:
+                await self._copy_through_restarts(copy, follow)
         except (NotFoundError, UnavailableError) as error:
             cause = error if isinstance(error, UnavailableError) else "Its sandbox is gone, or was never made."
-            self._miss(f"The logs of task {attempt.task_id} on {attempt.hostname} cannot be read. {cause}", follow)
+            problem = f"The logs of task {attempt.task_id} on {attempt.hostname} cannot be read. {cause}"
         await copy.finish()
-
-    def _miss(self, text: str, is_following: bool) -> None:
-        if is_following:
-            log.warning("%s", text)
-        else:
-            self._first_missing, self._missing = self._first_missing or text, self._missing + 1
+        return problem
 
     async def _copy_through_restarts(self, copy: "_Copy", follow: bool) -> None:
         attempt, deadline = copy.attempt, None

@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING
 
 from offerd.cli.confirm import confirm
@@ -17,6 +16,7 @@ from offerd.cli.work.jobs import common
 from offerd.cli.work.jobs.batch import wait_for_jobs
 from offerd.cli.work.jobs.services import describe_health, wait_for_service
 from offerd.client.connection.http import UnreachableError
+from offerd.client.racing import map_concurrently
 from offerd.client.workloads.client import JobsClient, UpdateFailedError
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.listings.jobs import Change, ScheduleRecord, ServiceRecord
@@ -117,24 +117,21 @@ def remove(arguments: Sequence[str]) -> None:
 
 
 async def _remove(client: JobsClient, options: argparse.Namespace) -> None:
-    found = [await _find(client, name) for name in dict.fromkeys(options.name)]  # A wrong name removes nothing.
+    found = await map_concurrently(partial(_find, client), dict.fromkeys(options.name))  # A wrong name removes nothing.
     services = [it for it in found if isinstance(it, ServiceRecord)]
     jobs = {it.name: it.after for it in found if isinstance(it, ScheduleRecord)}
     named = formats.first_few([f"{'job' if it.name in jobs else 'service'} {it.name!r}" for it in found])
     stopped = formats.count(sum(len(it.instances or ()) for it in services), "instance")
     confirm(options, f"remove {named}" + f", and stop {stopped}" * bool(services))
-    parents_first = [it for it in TopologicalSorter(jobs).static_order() if it in jobs]
-    for name in (*reversed(parents_first), *(it.name for it in services)):
-        await client.remove(name)
+    await common.followers_first(client.remove, jobs | {it.name: [] for it in services})
     async with waiting(options, "The instances are still being stopped."):
-        for service in () if options.detach else services:
-            await client.wait_for_removal(service.name)
+        await map_concurrently(client.wait_for_removal, () if options.detach else (it.name for it in services))
     say(f"Removed {named}.")
 
 
 async def _find(client: JobsClient, name: str) -> ServiceRecord | ScheduleRecord:
     with suppress(NotFoundError):
-        return await client.service(name)
+        return await client.service(name, explain=False)
     with suppress(NotFoundError):
         return await client.schedule(name)
     raise NotFoundError(f"No file has defined a service or a job {name!r}. To end a job, use 'offerd cancel'.")

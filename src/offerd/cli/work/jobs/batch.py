@@ -15,6 +15,7 @@ from offerd.cli.terminal.tables import note, print_fields, print_json, print_tab
 from offerd.cli.work.jobs import common
 from offerd.cli.work.task_options import add_task_options, parse_with_command, template_of
 from offerd.client.operator.records import Page
+from offerd.client.racing import map_concurrently
 from offerd.client.workloads.client import JobsClient
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.listings.jobs import AttemptState, JobRecord, JobState
@@ -109,15 +110,16 @@ def wait(arguments: Sequence[str]) -> int:
 
 async def _wait(client: JobsClient, options: argparse.Namespace) -> int:
     async with waiting(options, "The work goes on."):
-        return await wait_for_jobs(client, [(await client.job(it)).id for it in options.job])
+        return await wait_for_jobs(client, options.job)
 
 
-async def wait_for_jobs(client: JobsClient, ids: Sequence[str]) -> int:
+async def wait_for_jobs(client: JobsClient, names: Sequence[str]) -> int:
     """Say which of the jobs did not succeed, and return the exit code."""
     status = 0
-    for job_id in dict.fromkeys(ids):
-        async with common.showing_progress(partial(client.job, job_id)):
-            job = await client.wait(job_id)
+    for job in {it.id: it for it in await map_concurrently(partial(client.job, explain=False), names)}.values():
+        if not job.ended:
+            async with common.showing_progress(partial(client.job, job.id)):
+                job = await client.wait(job)
         if job.state is not JobState.SUCCEEDED:
             note(_describe_failure(job))
             status = status or job.exit_code or Exit.FAILURE
@@ -143,18 +145,17 @@ def cancel(arguments: Sequence[str]) -> None:
 
 
 async def _cancel(client: JobsClient, options: argparse.Namespace) -> None:
-    found = {it.id: it for it in [await _find(client, name) for name in options.job]}  # A wrong name cancels nothing.
+    # A wrong name cancels nothing.
+    found = {it.id: it for it in await map_concurrently(partial(_find, client), options.job)}
     for job in (it for it in found.values() if it.ended):
         say(f"{common.title(job)} has ended already: {job.state}.")
     if not (jobs := [it for it in found.values() if not it.ended]):
         return
     named = f"job{'s' * (len(jobs) > 1)} {formats.first_few([f'{it.id} ({it.name})' for it in jobs])}"
     confirm(options, f"cancel {named}, and kill {formats.count(sum(it.running for it in jobs), 'running task')}")
-    for job in jobs:
-        await client.cancel(job.id)
+    cancelled = await common.followers_first(client.cancel, {it.id: it.after for it in jobs})
     async with waiting(options, "The tasks are still being killed."):
-        for job in () if options.detach else jobs:
-            await client.wait(job.id)
+        await map_concurrently(client.wait, () if options.detach else cancelled)
     say(f"Cancelled {named}.")
 
 

@@ -15,6 +15,7 @@ from offerd.cli.operating import operate_as
 from offerd.cli.terminal import formats
 from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.tables import note, print_table
+from offerd.client.racing import map_concurrently
 from offerd.client.workloads.client import JobsClient
 from offerd.model.errors import NotFoundError, OfferdError
 from offerd.model.listings.jobs import AttemptRecord, JobRecord, ServiceRecord
@@ -37,12 +38,27 @@ def with_client(options: argparse.Namespace, work: Callable[[JobsClient, argpars
     return operate_as(JobsClient, options, work)
 
 
-async def find_work(client: JobsClient, name: str) -> JobRecord | ServiceRecord:
+async def find_work(client: JobsClient, name: str, *, explain: bool = False) -> JobRecord | ServiceRecord:
     """The service of this name, or else the job of this ID or name."""
     with suppress(NotFoundError):
         if not name.isdigit():
-            return await client.service(name)
-    return await client.job(name)
+            return await client.service(name, explain=explain)
+    return await client.job(name, explain=explain)
+
+
+async def followers_first(call: Callable[[str], Awaitable[T]], after: Mapping[str, Iterable[str]]) -> list[T]:
+    """Make a call for each key, side by side, but only once those for the keys that come `after` it are done."""
+    from graphlib import TopologicalSorter
+
+    order, results = TopologicalSorter[str](dict.fromkeys(after, ())), []
+    for name, parents in after.items():
+        for parent in filter(after.__contains__, parents):
+            order.add(parent, name)
+    order.prepare()
+    while ready := order.get_ready():
+        results += await map_concurrently(call, ready)
+        order.done(*ready)
+    return results
 
 
 def title(work: JobRecord | ServiceRecord) -> str:

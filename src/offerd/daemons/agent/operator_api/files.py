@@ -8,13 +8,13 @@ import pwd
 import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Annotated, Any, BinaryIO
 from urllib.parse import quote
 
 import msgspec
 
-from offerd.daemons.agent.operator_api.process_io import OutputResponse, copy_logs
+from offerd.daemons.agent.operator_api.process_io import OutputResponse
 from offerd.daemons.common_routes import legacy_json
 from offerd.model.errors import InvalidError
 from offerd.net.callers import Caller
@@ -81,10 +81,10 @@ class FilesApi:
         pieces = _pieces(self._files.open(path))
         return Response(200, pieces, "application/octet-stream", {"Content-Disposition": disposition})
 
-    def logs(self, request: Request) -> Takeover:
+    def logs(self, request: Request) -> Response | Takeover:
         answer, sandbox = OutputResponse(request), self._files.anchored_path(_path(request.query))
         follows = request.query.get("follow") == "true"
-        return answer.of(partial(copy_logs, sandbox, lambda: follows and self._files.is_live(sandbox)))
+        return answer.of_logs(sandbox, lambda: follows and self._files.is_live(sandbox))
 
     def log_sizes(self, admit: Callable[[Caller, list[str]], None], request: Request) -> Response:
         """Give the sizes of many logs at once, which saves a follower two reads for each task."""

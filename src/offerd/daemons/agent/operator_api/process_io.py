@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import structlog
@@ -20,6 +21,7 @@ from offerd.wire.proto.agent_pb2 import ProcessIO
 log = structlog.get_logger()
 
 MAX_UNSENT_BYTES = 1 << 20  # Past this, the source waits for the client.
+MAX_SHORT_LOG_BYTES = 60 << 10
 DRAIN_POLL_SECONDS = 0.01
 LOG_POLL_SECONDS = 0.1
 HEARTBEAT_SECONDS = 30
@@ -69,6 +71,23 @@ class OutputResponse:
 
         return Takeover(begin)
 
+    def of_logs(self, sandbox: Sequence[str], may_grow: Callable[[], bool]) -> Response | Takeover:
+        """A stream uses up its connection. So short logs that are complete, as most of an array's are, come whole."""
+        if may_grow() or (body := self._short_logs(sandbox)) is None:
+            return self.of(partial(copy_logs, sandbox, may_grow))
+        headers = dict(self._headers)
+        return Response(200, body, headers.pop("Content-Type"), headers)
+
+    def _short_logs(self, sandbox: Sequence[str]) -> bytes | None:
+        body = b""
+        with contextlib.suppress(OfferdError), contextlib.closing(_read_logs(sandbox, lambda: False)) as pieces:
+            for piece in filter(None, pieces):
+                body += recordio.encode(self._encoding.encode(_record(*piece)))
+                if len(body) > MAX_SHORT_LOG_BYTES:
+                    return None
+            return body
+        return None  # A stream reports the error.
+
 
 async def _copy(source: Source, encoding: Encoding, transport: asyncio.Transport) -> None:
     async def send(record: ProcessIO) -> None:
@@ -84,7 +103,7 @@ async def _copy(source: Source, encoding: Encoding, transport: asyncio.Transport
             await send(_HEARTBEAT)
 
     async def deliver(stream: Stream, data: bytes) -> None:
-        await send(ProcessIO(type=ProcessIO.DATA, data=ProcessIO.Data(type=stream, data=data)))
+        await send(_record(stream, data))
 
     heartbeats = asyncio.create_task(send_heartbeats())
     try:
@@ -101,13 +120,22 @@ async def _copy(source: Source, encoding: Encoding, transport: asyncio.Transport
 async def copy_logs(sandbox: Sequence[str], may_grow: Callable[[], bool], deliver: Deliver) -> None:
     """Deliver a sandbox's logs. The HTTP status has been sent, so an error becomes a last record of neither stream."""
     try:
-        await _copy_logs(sandbox, may_grow, deliver)
+        with contextlib.closing(_read_logs(sandbox, may_grow)) as pieces:
+            for piece in pieces:
+                await (deliver(*piece) if piece else _until_next_poll())
     except OfferdError as error:
         await deliver(ProcessIO.Data.UNKNOWN, str(error).encode(errors="replace"))
         raise
 
 
-async def _copy_logs(sandbox: Sequence[str], may_grow: Callable[[], bool], deliver: Deliver) -> None:
+async def _until_next_poll() -> None:
+    """All followed logs are looked at in the same turn, since to wake up costs more than to look at one."""
+    earliest = asyncio.get_running_loop().time() + LOG_POLL_SECONDS / 2
+    await asyncio.sleep(1.5 * LOG_POLL_SECONDS - earliest % LOG_POLL_SECONDS)
+
+
+def _read_logs(sandbox: Sequence[str], may_grow: Callable[[], bool]) -> Generator[tuple[Stream, bytes] | None]:
+    """Yield None each time that all has been read, and more may come."""
     with contextlib.ExitStack() as files:
         readers = {
             stream: files.enter_context(contextlib.closing(LogReader(sandbox, name)))
@@ -121,8 +149,12 @@ async def _copy_logs(sandbox: Sequence[str], may_grow: Callable[[], bool], deliv
                     for piece in reader.pieces():
                         if reader.has_gap:
                             reader.has_gap = False
-                            await deliver(ProcessIO.Data.STDERR, _GAP)
-                        await deliver(stream, piece)
+                            yield ProcessIO.Data.STDERR, _GAP
+                        yield stream, piece
             if is_last:
                 return
-            await asyncio.sleep(LOG_POLL_SECONDS)
+            yield None
+
+
+def _record(stream: Stream, data: bytes) -> ProcessIO:
+    return ProcessIO(type=ProcessIO.DATA, data=ProcessIO.Data(type=stream, data=data))
