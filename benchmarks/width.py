@@ -1,0 +1,74 @@
+"""Time each feature through the library, the command line and HTTP, at a usual size and at ten times that.
+
+It needs root and what images.py and the bridge network need, and runs in a network namespace of its own.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import uvloop
+
+from load.width import real, simulated
+from load.width.rig import Cost, Rig
+
+FEATURES = {
+    it.__name__: it
+    for it in (
+        *(simulated.jobs, simulated.schedules, simulated.services, simulated.usage),
+        *(real.logins, real.uploads, real.networks, real.images, real.logs),
+    )
+}
+LARGER = 10
+MOST_GROWTH = 1.5  # Of the CPU for each item. Below that, it may be noise.
+IN_NAMESPACE = "--in-namespace"
+
+
+async def measure(feature: str, scale: float, seed: int) -> dict[tuple[str, str], Cost]:
+    with tempfile.TemporaryDirectory(prefix="width-") as folder:
+        async with Rig(Path(folder), scale, seed) as rig:
+            await FEATURES[feature](rig)
+    return rig.costs
+
+
+def show(feature: str, scale: float, seed: int) -> bool:
+    """Print a row for each step, and return whether none grew faster than its size."""
+    small, large = (uvloop.run(measure(feature, it, seed)) for it in (scale, scale * LARGER))
+    print(f"{feature:48}{'size':>7}{'ms':>7}{'CPU':>7}  {'size':>7}{'ms':>7}{'CPU':>7}  {'growth':>6}  of the larger")
+    growths = []
+    for (what, interface), cost in large.items():
+        both = small[what, interface], cost
+        cells = (f"{it.size:7}{1000 * it.wall:7.0f}{1000 * sum(it.cpu.values()):7.0f}" for it in both)
+        growths.append(sum(cost.cpu.values()) / sum(both[0].cpu.values()))
+        shares = sorted(cost.cpu.items(), key=lambda it: -it[1])[:3]
+        most, megabytes = max(cost.megabytes.items(), key=lambda it: it[1])
+        details = ", ".join(f"{name} {1000 * seconds:.0f}" for name, seconds in shares)
+        details += f"; {most} +{megabytes:.0f} MB" * (megabytes >= 1)
+        print(f"  {what:38}{interface:8}{'  '.join(cells)}  {growths[-1]:5.1f}x  {details}", flush=True)
+    return max(growths) <= LARGER * MOST_GROWTH
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("features", nargs="*", metavar="FEATURE", help=f"of {', '.join(FEATURES)} (default: all)")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies both sizes")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(IN_NAMESPACE, action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.features) - FEATURES.keys():
+        parser.error(f"no feature is called {min(unknown)}; choose from {', '.join(FEATURES)}")
+    if os.geteuid():
+        parser.error("this needs root")
+    if not options.in_namespace:
+        prepare = ["sh", "-c", 'ip link set lo up && mount -t tmpfs run /run && exec "$@"', "-"]
+        itself = [sys.executable, __file__, IN_NAMESPACE, *sys.argv[1:]]
+        sys.exit(subprocess.run(["unshare", "--net", "--mount", *prepare, *itself], check=False).returncode)
+    if failed := [it for it in options.features or FEATURES if not show(it, options.scale, options.seed)]:
+        sys.exit(f"CPU time grows faster than the size in: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
