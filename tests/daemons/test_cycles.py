@@ -1,5 +1,6 @@
 """What has ended leaves no reference cycle in a daemon, and a cycle that is left all the same is freed in time."""
 
+import itertools
 import json
 import signal
 import sys
@@ -9,8 +10,10 @@ from harness.messages import cpus, create, destroy, disk, dynamic, ident, mem, r
 from harness.waiting import becomes, eventually
 from offerd.daemons.garbage import (
     GROWTH,
+    GROWTH_WITH_MANY_RECORDS,
     LONGEST_INTERVAL_SECONDS,
     LONGEST_WAIT_FOR_IDLE_SECONDS,
+    MANY_RECORDS,
     MAX_CPU_SHARE,
     SETTLING_SECONDS,
     Schedule,
@@ -138,3 +141,14 @@ def test_a_full_collection_waits_for_growth_and_an_idle_moment_but_not_for_ever(
     assert not schedule.is_time(999 + LONGEST_INTERVAL_SECONDS, 1000, is_idle=True)
     schedule.is_time(1000 + LONGEST_INTERVAL_SECONDS, 1000, is_idle=True)
     assert schedule.is_time(1000 + LONGEST_INTERVAL_SECONDS + SETTLING_SECONDS, 1000, is_idle=True)
+
+
+def test_records_explain_their_memory_and_many_are_stopped_only_for_a_large_leak():
+    def is_ever_time(size, records):
+        return any(schedule.is_time(next(days), size, is_idle=True, records=records) for _ in range(2))
+
+    schedule, days, many = Schedule(0, 1000), itertools.count(0, 2 * LONGEST_INTERVAL_SECONDS), 2 * MANY_RECORDS
+    assert not is_ever_time(10_000, many)
+    assert not is_ever_time(30_000, 3 * many)
+    assert not is_ever_time(30_000 * GROWTH_WITH_MANY_RECORDS - 1, 3 * many)
+    assert is_ever_time(30_000 * GROWTH_WITH_MANY_RECORDS, 3 * many)

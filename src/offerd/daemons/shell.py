@@ -157,6 +157,7 @@ class Shell:
         self.router = Router(actor, self.transport.receive if self._term else _refuse_message, access.guard)
         self._stopped: asyncio.Future[OfferdError | None] = self.loop.create_future()
         self._background: set[asyncio.Task[None]] = set()
+        self.count_records: Callable[[], int] = _no_records  # For `garbage`. A core may set it, for its term.
 
     @property
     def turn(self) -> Turn:
@@ -192,7 +193,7 @@ class Shell:
         publish_address(self.flags.work_dir, f"{self.ip}:{self.port}")
         log.info("serving", pid=self.pid, work_dir=str(self.flags.work_dir), version=__version__)
         on_serving()
-        self.run_in_background(garbage.keep_collecting())
+        self.run_in_background(garbage.keep_collecting(lambda: self.count_records()))
         self.run_in_background(keep_expiring_caches())
         if self.tls:
             self.run_in_background(keep_renewing(self.tls, self.flags, self.ip, self.hostname))
@@ -227,7 +228,7 @@ class Shell:
         for connection in self._limits.connections.holders():
             if isinstance(connection, Connection):  # The others are still being accepted.
                 connection.reset()
-        self._term = None
+        self._term, self.count_records = None, _no_records
 
     def end_sessions(self, is_ended: Callable[[Caller], bool]) -> None:
         """Close these callers' connections, and with them their streams and sessions."""
@@ -291,6 +292,10 @@ async def keep_expiring_caches() -> None:
     while True:
         await asyncio.sleep(CACHE_SECONDS)
         expire_caches()
+
+
+def _no_records() -> int:
+    return 0
 
 
 def _refuse_message(request: Request) -> Answer:

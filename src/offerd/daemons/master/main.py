@@ -84,6 +84,7 @@ def _start_core(
         identity_of=lambda pid: senders.identity_of(pid),
     )
     master = start(info, _settings(flags, shell.domain, access.evaluator), services)
+    shell.count_records = lambda: len(master.agents) + sum(len(it.tasks) for it in master.frameworks.values())
     throttles = Throttles(shell.clock, flags.rate_limits) if flags.rate_limits else None
     identities, vouching = AgentIdentities(master, shell, access.authority), Vouching(master, shell)
     timeout = flags.authentication_v0_timeout
