@@ -10,6 +10,7 @@ import os
 import sqlite3
 import zlib
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from offerd.store.group_commit import Changes, DamageError, StoreError, Tables, check_format
@@ -26,6 +27,9 @@ INSERT INTO commits VALUES (0);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+# Each statement gives up the interpreter's lock, and must win it back from a busy event loop. SQLite before 3.32 takes
+# 999 values in one.
+_ROWS_PER_INSERT = 200
 _COUNT_BYTES = 8
 _DISK_FAULTS = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")
 
@@ -65,7 +69,10 @@ class Database:
         deletes = [place for place, value in changes.items() if value is None]
         try:
             with self._connection as connection:
-                connection.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)", puts)
+                for at in range(0, len(puts), _ROWS_PER_INSERT):
+                    rows = puts[at : at + _ROWS_PER_INSERT]
+                    places = ", ".join(["(?, ?, ?, ?)"] * len(rows))
+                    connection.execute(f"INSERT OR REPLACE INTO records VALUES {places}", [*chain.from_iterable(rows)])
                 connection.executemany("DELETE FROM records WHERE kind = ? AND key = ?", deletes)
                 connection.execute("UPDATE commits SET number = ?", [self._commits + 1])
                 if self._version < FORMAT_VERSION:  # Not on opening, since an older daemon may be the writer.
@@ -91,6 +98,7 @@ class Database:
             )
         execute("PRAGMA journal_mode = WAL")
         execute("PRAGMA synchronous = FULL")
+        execute("PRAGMA temp_store = MEMORY")  # A statement of many rows has a journal, which would go to /tmp.
         if version == 0:
             self._connection.executescript(_SCHEMA)
         self._version = version or FORMAT_VERSION
