@@ -8,7 +8,7 @@ from offerd.wire.steps import Job, Slice
 
 STEPS_PER_TURN = 250
 SLICE_SECONDS = 0.01  # Steps differ in size, so a slice also ends by the clock.
-FIRST_SLICES_SECONDS = 0.05  # The time in one turn for all the jobs that `in_order` begins at once.
+FIRST_SLICES_SECONDS = 0.03  # The time in one turn for all the jobs that `in_order` begins at once.
 
 
 class Backlog:

@@ -2,36 +2,35 @@
 
 from offerd.master.state.agents import AgentReport
 from offerd.master.state.master import Master
-from offerd.model.tasks import TERMINAL_TASK_STATES
+from offerd.master.state.records import Agent
 from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto import views_pb2 as views
-from offerd.wire.steps import Job
+from offerd.wire.steps import LIGHT_ITEMS_PER_STEP, Job
 
 # A machine's shutdown ends tasks in these states, and their updates have the time at which the agent was back.
 _END_UNKNOWN = (pb.TASK_GONE, pb.TASK_LOST, pb.TASK_KILLED)
 
 
-def charge_arrears(master: Master, report: AgentReport, until: float) -> Job:
-    """Charge for a recovered agent's work up to `until`, from when its meters run.
+def charge_arrears(master: Master, agent: Agent, report: AgentReport) -> Job:
+    """Charge for a recovered agent's work up to its return, from when its meters run.
 
     A task's times are those of its updates. An executor has none, so it is taken to be as old as its oldest task.
     """
-    usage, oldest = master.usage, dict[tuple[bytes, bytes], float]()
-    for (framework_id, _), task in report.tasks.items():
-        statuses = views.Task.FromString(task.listing.encoded).statuses
-        start = max(_time_of(statuses[0]), usage.inherited_until) if statuses else until
-        executor = framework_id, task.executor_id
-        oldest[executor] = min(start, oldest.get(executor, start))
-        if statuses and task.state not in _END_UNKNOWN and (framework := master.framework(framework_id)):
-            end = min(_time_of(statuses[-1]), until) if task.state in TERMINAL_TASK_STATES else until
+    usage, until, oldest = master.usage, agent.reregistered_at, dict[tuple[bytes, bytes], float]()
+    since = usage.inherited_until
+    for number, (key, task) in enumerate(report.tasks.items(), 1):
+        start = until if task.started_at is None else since if task.started_at < since else task.started_at
+        if report.executors:
+            executor = key[0], task.executor_id
+            oldest[executor] = min(start, oldest.get(executor, start))
+        if (record := agent.tasks.get(key)) and record.meter:
+            usage.charge_arrears(record.meter, start, until)
+        elif task.state not in _END_UNKNOWN and (framework := master.framework(key[0])):
+            end = until if task.ended_at is None else min(task.ended_at, until)
             usage.charge_arrears(usage.meter(framework, task.role, task.claim.resources), start, end)
-        yield None
+        if number % LIGHT_ITEMS_PER_STEP == 0:
+            yield None
     for framework_id, role, spec in report.executors:
         if framework := master.framework(framework_id):
-            start = oldest.get((framework_id, spec.id), usage.inherited_until)
+            start = oldest.get((framework_id, spec.id), since)
             usage.charge_arrears(usage.meter(framework, role, spec.claim.resources), start, until)
         yield None
-
-
-def _time_of(status: bytes) -> float:
-    return views.TaskStatus.FromString(status).timestamp

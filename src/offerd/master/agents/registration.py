@@ -75,6 +75,7 @@ def register(master: Master, sender: str, body: Buffer) -> Job:
         displace(master, earlier)
     report.id = master.agents.new_id()
     report.info.id.ParseFromString(report.id)
+    report.encoded_info = report.info.SerializeToString()
     yield from store_report(master, report, _finish_registration)
 
 
@@ -125,7 +126,7 @@ def store_report(master: Master, report: AgentReport, then: Callable[[Master, Ag
     agents.advance(agent_id, AgentChange.REPORT_RECEIVED)
     master.registry.unreachable.discard(agent_id)
     master.registry.losses.discard(agent_id)
-    master.registry.agents.put(agent_id, report.info)
+    master.registry.agents.put_encoded(agent_id, report.encoded_info)
     identities.record_identity(master, report)
     agents.pending_pids.add(report.pid)
     agents.pending_reports[agent_id] = report
@@ -190,7 +191,7 @@ def _log_new_agents(master: Master) -> None:
 def update_agent(master: Master, agent: Agent, report: AgentReport) -> None:
     """Copy what the report says of the agent itself to its record."""
     master.agents.move(agent, report.pid)
-    agent.hostname, agent.encoded_info = report.info.hostname, report.info.SerializeToString()
+    agent.hostname, agent.encoded_info = report.info.hostname, report.encoded_info
     agent.version, agent.offerd_version, agent.capabilities = report.version, report.offerd_version, report.capabilities
     agent.may_be_draining |= report.is_draining
     agent.resource_version, agent.machine = report.resource_version, report.machine

@@ -5,11 +5,13 @@ steps.
 """
 
 from collections.abc import Iterable, Sequence
+from math import inf
 
 from offerd.master.registry.tables import machine_key
 from offerd.master.state.agents import AgentReport, ReportedExecutor, ReportedTask
 from offerd.master.state.records import Claim, TaskListing, interned_users, roles_of
 from offerd.master.tasks.size_limits import MAX_STATUSES, kept_status
+from offerd.master.tasks.time_limits import read_time_limit
 from offerd.master.validation.claims import claim_of, large_claim
 from offerd.master.validation.executors import spec_of
 from offerd.model.access.redaction import shown_containers, shown_health_checks
@@ -41,8 +43,9 @@ def read_reregistration(pid: str, body: Buffer) -> Steps[AgentReport]:
     kinds = internal.ReregisterSlaveMessage, views.ReregisterSlaveMessage
     message, [reserved, frameworks, tasks, executors, _] = yield from check_apart(*kinds, body, *_LISTS)
     report = yield from _read_agent(pid, message, reserved)
-    validate_id(report.info.id.value.encode())
-    report.id, report.is_draining = report.info.id.SerializeToString(), message.draining
+    agent_id = report.info.id
+    validate_id(agent_id.value.encode())
+    report.id, report.is_draining = agent_id.SerializeToString(), message.draining
     for item in frameworks:
         if len(item) > codec.STEP_BYTES:
             key, info = _with_id((yield from codec.PROTOBUF.parse_in_steps(pb.FrameworkInfo, bytes(item))))
@@ -100,8 +103,8 @@ def _read_agent(
         resource_version = encode_field(internal.ResourceVersionUUID.UUID_FIELD_NUMBER, uuid)
     capabilities = _capability_sets[tuple(message.agent_capabilities[:])]
     version, own_version = message.version.decode(errors="replace"), message.offerd_version.decode(errors="replace")
-    machine = machine_key(info.hostname, host_of(pid))
-    return AgentReport(b"", pid, machine, info, total, version, capabilities, resource_version, own_version)
+    machine, encoded = machine_key(info.hostname, host_of(pid)), info.SerializeToString()
+    return AgentReport(b"", pid, machine, info, encoded, total, version, capabilities, resource_version, own_version)
 
 
 def _read_large_task(report: AgentReport, unchecked: Buffer) -> Steps[None]:
@@ -110,14 +113,17 @@ def _read_large_task(report: AgentReport, unchecked: Buffer) -> Steps[None]:
     for status in statuses[-MAX_STATUSES:]:
         record.statuses.append(codec.check(pb.TaskStatus, kept_status(parse_view(views.TaskStatus, status))))
         yield None
-    values = tuple(tuple(record.resources) if name == "resources" else getattr(record, name) for name in _TASK_FIELDS)
+    values = (*(getattr(record, name) for name in _TASK_FIELDS), tuple(record.resources), tuple(record.statuses))
     claim = yield from large_claim(_role_of(report, record.framework_id, record.resources), record.resources)
     _add_task(report, record.SerializeToString(), values, claim)
     yield None
 
 
 def _add_task(report: AgentReport, encoded: bytes, values: Values, claim: Claim | None = None) -> None:
-    framework_id, task_id, agent_id, executor_id, state, update_state, uuid, user, resources, container, probe = values
+    (
+        framework_id, task_id, agent_id, executor_id, state, update_state, uuid, user, container, probe, time_limit,
+        resources, statuses,
+    ) = values  # fmt: skip
     if agent_id != report.id:
         raise InvalidError(f"Task '{ids.text(task_id)}' is of another agent")
     if (key := (framework_id, task_id)) in report.tasks and report.tasks[key].state not in TERMINAL_TASK_STATES:
@@ -132,8 +138,18 @@ def _add_task(report: AgentReport, encoded: bytes, values: Values, claim: Claim 
         if probe:
             record.health_check = shown_health_checks[probe]
         encoded = record.SerializeToString()
-    listing = TaskListing(encoded, interned_users[user])
-    report.tasks[key] = ReportedTask(listing, state, executor_id, update_state if uuid else None, uuid, role, claim)
+    report.tasks[key] = ReportedTask(
+        TaskListing(encoded, interned_users[user]),
+        state,
+        executor_id,
+        update_state if uuid else None,
+        uuid,
+        role,
+        claim,
+        read_time_limit(time_limit) if time_limit else inf,
+        _read_status(statuses[0]).timestamp if statuses else None,
+        _read_status(statuses[-1]).timestamp if statuses and state in TERMINAL_TASK_STATES else None,
+    )
 
 
 def _role_of(report: AgentReport, framework_id: bytes, resources: Iterable[bytes]) -> str:
@@ -157,9 +173,10 @@ def _read_capabilities(encoded: tuple[bytes, ...]) -> frozenset[int]:
 _LISTS = ("checkpointed_resources", "frameworks", "tasks", "executor_infos", "completed_frameworks")
 _TASK_FIELDS = (
     *("framework_id", "task_id", "agent_id", "executor_id", "state", "status_update_state", "status_update_uuid"),
-    *("user", "resources", "container", "health_check"),
+    *("user", "container", "health_check", "max_completion_time"),
 )
-_pick_task = FieldExtractor(pb.Task, views.Task, codec.check, *_TASK_FIELDS).extract
+_pick_task = FieldExtractor(pb.Task, views.Task, codec.check, *_TASK_FIELDS, "resources", "statuses").extract
+_read_status = views.TaskStatus.FromString
 # After a failover, every agent reports the same few frameworks.
 _frameworks: BoundedCache[bytes, tuple[bytes, pb.FrameworkInfo]] = BoundedCache(
     lambda it: _with_id(codec.parse(pb.FrameworkInfo, it))

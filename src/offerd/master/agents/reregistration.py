@@ -99,11 +99,9 @@ def _finish_reregistration(master: Master, report: AgentReport) -> Job:
     agent = kept_record or registration.add_agent(master, report, is_active=False)
     master.agents.advance(agent_id, AgentChange.REREGISTRATION_STORED)
     agent.reregistered_at = master.clock.time()
-    answer = views.SlaveReregisteredMessage(
-        slave_id=agent_id,
-        connection=master.pinger.connection,
-        reconciliations=[it.SerializeToString() for it in _tasks_to_reconcile(master, agent, report)],
-    )
+    answer = views.SlaveReregisteredMessage(slave_id=agent_id, connection=master.pinger.connection)
+    for questions in _tasks_to_reconcile(master, agent, report):
+        answer.reconciliations.append(questions.SerializeToString())
     master.mailer.send(agent.pid, _REREGISTERED, answer.SerializeToString())
 
     def announce(task: Task) -> None:
@@ -115,7 +113,7 @@ def _finish_reregistration(master: Master, report: AgentReport) -> Job:
 
     steps = _apply_report(master, agent, report, announce)
     if was_recovered and not kept_record:
-        steps = chain(steps, charge_arrears(master, report, agent.reregistered_at))
+        steps = chain(steps, charge_arrears(master, agent, report))
     for step in steps:
         yield step
         if not agent.connected:  # The rest will be in the agent's next report.
@@ -134,7 +132,7 @@ def _reconnect(master: Master, agent: Agent, report: AgentReport) -> None:
     if agent.return_timer:
         agent.return_timer.cancel()
     agent.unanswered_pings, agent.return_timer = 0, None
-    if (report.info.SerializeToString(), report.total) != (agent.encoded_info, agent.account.total):
+    if (report.encoded_info, report.total) != (agent.encoded_info, agent.account.total):
         master.allocator.update_agent(agent.account, info=report.info, total=report.total)
     registration.update_agent(master, agent, report)
     log.info("agent reconnected", agent_id=report.info.id.value, pid=agent.pid)
@@ -239,16 +237,19 @@ def _batches(tasks: Batch) -> Iterator[Batch]:
 
 
 def _add_tasks(master: Master, agent: Agent, batch: Batch) -> list[Task]:
-    added, live = [], defaultdict(list)
+    added, live, times, now = [], defaultdict(list), {}, master.clock.time()
     for key, it in batch:
         if key not in agent.tasks and (framework := master.frameworks.get(key[0])):
             task = Task(key[1], framework, agent, it.executor_id, it.listing, it.state, it.update_state, it.update_uuid)
             added.append(task)
             if it.state not in TERMINAL_TASK_STATES:
                 live[framework.account, it.role].append((it.claim.resources, task))
+                age = now - it.started_at if it.started_at and 0 < it.started_at < now else 0.0
+                times[task] = age, it.time_limit
+                resume_time_limit(master, task, age, it.time_limit)
     for allocation in master.allocator.charge(agent.account, live):
         allocation.owner.allocation = allocation
-        resume_time_limit(master, allocation.owner)
+        master.allocator.note_times(allocation, *times[allocation.owner])
     for task in added:
         add_task(master, task)
     return added
@@ -263,7 +264,7 @@ def _repeat_kills(master: Master, agent: Agent, report: AgentReport) -> None:
         else:
             stored.discard(agent.id, key)
     for key, task in agent.tasks.items():
-        if was_recovered and key in unplaced:
+        if unplaced and was_recovered and key in unplaced:
             task.kill = unplaced.pop(key)
         if task.kill and key in report.tasks and report.tasks[key].state not in TERMINAL_TASK_STATES:
             repeat_kill(master, task)

@@ -1,7 +1,6 @@
 """The agents that the master knows, and the state of each."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from offerd import allocator
 from offerd.master.registry.tables import Registry
 from offerd.master.state.lifecycle import AGENT_TRANSITIONS, REMOVAL_STATES, TRANSIENT_STATES, AgentChange, AgentState
 from offerd.master.state.records import Agent, Claim, ExecutorSpec, Operation, Task, TaskListing, TaskState
-from offerd.model.errors import require
+from offerd.model.errors import InvariantError
 from offerd.model.resources.algebra import Resources
 from offerd.model.services import Mailer, address_of
 from offerd.wire import ids
@@ -27,6 +26,10 @@ class ReportedTask(msgspec.Struct, gc=False):
     update_uuid: bytes
     role: str
     claim: Claim
+    time_limit: float
+    # The times of its first status and, if it has ended, of its last. None if there is no such status.
+    started_at: float | None
+    ended_at: float | None
 
 
 class ReportedExecutor(NamedTuple):
@@ -35,23 +38,23 @@ class ReportedExecutor(NamedTuple):
     spec: ExecutorSpec
 
 
-@dataclass(slots=True)
-class AgentReport:
+class AgentReport(msgspec.Struct):
     """What an agent says of itself when it registers or re-registers, once `agents.reports` has checked it."""
 
     id: bytes  # Empty until a new agent has been given one.
     pid: str
     machine: bytes
     info: pb.AgentInfo
+    encoded_info: bytes
     total: Resources
     version: str
     capabilities: frozenset[int]
     resource_version: bytes
     offerd_version: str
     is_draining: bool = False
-    frameworks: dict[bytes, pb.FrameworkInfo] = field(default_factory=dict)
-    tasks: dict[tuple[bytes, bytes], ReportedTask] = field(default_factory=dict)
-    executors: list[ReportedExecutor] = field(default_factory=list)
+    frameworks: dict[bytes, pb.FrameworkInfo] = {}
+    tasks: dict[tuple[bytes, bytes], ReportedTask] = {}
+    executors: list[ReportedExecutor] = []
 
 
 class Agents(dict[bytes, Agent]):
@@ -94,8 +97,9 @@ class Agents(dict[bytes, Agent]):
     def advance(self, agent_id: bytes, change: AgentChange) -> AgentState:
         """Move an agent to its next state. Call this before changing the registry, which `state_of` reads."""
         row = self.state_of(agent_id), change
-        require(row in AGENT_TRANSITIONS, "impossible change", agent=agent_id, state=row[0], change=change)
-        if (state := AGENT_TRANSITIONS[row]) in TRANSIENT_STATES:
+        if (state := AGENT_TRANSITIONS.get(row)) is None:
+            raise InvariantError(f"impossible change of agent {agent_id!r}: {change} when {row[0]}")
+        if state in TRANSIENT_STATES:
             self._transient[agent_id] = state
         else:
             self._transient.pop(agent_id, None)
@@ -127,8 +131,7 @@ class Agents(dict[bytes, Agent]):
         """Set the agent's pid, which is empty once it is removed. A link that no agent uses any more is closed."""
         if pid == agent.pid:
             return
-        neighbours = self._by_address.get(address_of(agent.pid), {})
-        if neighbours.get(agent.pid) is agent:
+        if agent.pid and (neighbours := self._by_address.get(address_of(agent.pid), {})).get(agent.pid) is agent:
             del neighbours[agent.pid]
             if not neighbours:
                 del self._by_address[address_of(agent.pid)]

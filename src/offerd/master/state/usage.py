@@ -57,6 +57,8 @@ class Usage:
     def charge_arrears(self, meter: Meter, start: float, end: float) -> None:
         """Charge for work that ran while no master counted it. Work within the same whole seconds shares a span."""
         if start < end:
+            if not self._has_changed:
+                self._begin_changes()
             self._arrears[floor(start), ceil(end)][meter] += end - start
 
     def unread(self) -> list[tuple[Span, list[Charge]]]:

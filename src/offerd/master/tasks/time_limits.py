@@ -24,9 +24,13 @@ def lower_time_limit(task: views.TaskInfo, most: float) -> None:
         task.max_completion_time = pb.DurationInfo(nanoseconds=max(round(most * NANOSECONDS), 1)).SerializeToString()
 
 
-def time_limit_of(task: views.TaskInfo | views.Task) -> float:
+def time_limit_of(task: views.TaskInfo) -> float:
+    return read_time_limit(encoded) if (encoded := task.max_completion_time) else inf
+
+
+def read_time_limit(max_completion_time: bytes) -> float:
     """As in Mesos, zero means no limit."""
-    nanoseconds = pb.DurationInfo.FromString(encoded).nanoseconds if (encoded := task.max_completion_time) else 0
+    nanoseconds = pb.DurationInfo.FromString(max_completion_time).nanoseconds
     return nanoseconds / NANOSECONDS if nanoseconds > 0 else inf
 
 
@@ -36,15 +40,10 @@ def watch_time_limit(master: Master, task: Task, time_limit: float) -> None:
         _set_timer(master, task, time_limit, master.clock.monotonic() + LONGEST_START_SECONDS)
 
 
-def resume_time_limit(master: Master, task: Task) -> None:
-    """Take up a live task that its agent reports: tell the allocator of its age and its limit, and set its timer."""
-    record = views.Task.FromString(task.listing.encoded)
-    since = views.TaskStatus.FromString(record.statuses[0]).timestamp if record.statuses else 0.0
-    age = max(master.clock.time() - since, 0.0) if since > 0 else 0.0
-    if task.allocation:
-        master.allocator.note_times(task.allocation, age, time_limit := time_limit_of(record))
-        if task.executor_id and time_limit < inf:
-            _set_timer(master, task, time_limit, master.clock.monotonic() - age)
+def resume_time_limit(master: Master, task: Task, age: float, time_limit: float) -> None:
+    """Set the timer of a live task that its agent reports."""
+    if task.executor_id and time_limit < inf:
+        _set_timer(master, task, time_limit, master.clock.monotonic() - age)
 
 
 def _set_timer(master: Master, task: Task, time_limit: float, latest_start: float) -> None:
