@@ -140,7 +140,7 @@ class SharedPool:
         self.used += size
 
     def release(self, account: CallerAccount, holder: Hashable) -> None:
-        if holder not in (holders := self._holders.get(account, {})):
+        if not (holders := self._holders.get(account)) or holder not in holders:
             return
         size, _ = holders.pop(holder)
         self.used -= size

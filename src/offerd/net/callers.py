@@ -10,6 +10,8 @@ from enum import StrEnum
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
+
 from offerd.net.accounts import CallerAccount
 
 if TYPE_CHECKING:  # The client imports this module, and starts faster without protobuf.
@@ -110,8 +112,7 @@ class Peer:
         return f"an unidentified caller at {self.ip}" if self.uid is None else f"the user with ID {self.uid}"
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(msgspec.Struct, frozen=True):
     """A peer, and what its user and its credentials allow."""
 
     peer: Peer

@@ -51,7 +51,7 @@ def _attributes(text: str) -> str:
     return text
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class AgentFlags(RuntimeFlags):
     UNSUPPORTED: ClassVar = OF_AGENT
     PACKAGE: ClassVar = Package(

@@ -103,7 +103,7 @@ def _log_size(text: str) -> int:
     return size
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class RuntimeFlags(DaemonFlags):
     isolation: tuple[str, ...] = flag(
         _isolators,

@@ -1,6 +1,6 @@
 """Flags as Mesos takes them, declared as the fields of a frozen dataclass.
 
-    @dataclass(frozen=True, kw_only=True)
+    @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
     class MasterFlags(DaemonFlags):
         allocation_interval: float = flag(duration, "1secs", "How long a filter lasts at least.")
         offer_timeout: float | None = optional(duration, "When an unanswered offer is rescinded.")
@@ -141,7 +141,7 @@ def _tls_versions(text: str) -> tuple[str, ...]:
     return tuple(map(choice("1.2", "1.3"), names(text) or [""]))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class DaemonFlags:
     """The flags that the master and the agent share."""
 

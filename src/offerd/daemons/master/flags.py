@@ -40,7 +40,7 @@ def _alternatives(text: str) -> tuple[dict[str, int], ...]:
     return tuple(filter(None, map(parse_quantities, text.split("|"))))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MasterFlags(DaemonFlags):
     UNSUPPORTED: ClassVar = OF_MASTER
     PACKAGE: ClassVar = Package(

@@ -10,9 +10,11 @@ import ipaddress
 import re
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from offerd.model.access.evaluator import Evaluator
 from offerd.model.access.users import digest_of

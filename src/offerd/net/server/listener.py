@@ -23,7 +23,8 @@ from offerd.net.tls import Tls
 
 BACKLOG = 8192  # After a restart every agent connects at once.
 PAUSE_SECONDS = 0.1  # Accepting pauses for this long when no file descriptor is left.
-ACCEPTS_PER_TURN = 512  # A flood of connections must not starve those that are open.
+ACCEPTS_PER_TURN = 128  # A flood of connections must not starve those that are open.
+TLS_ACCEPTS_PER_TURN = 32  # Each brings a handshake, and an agent's brings another for the link to it.
 _HANDSHAKE_RECORD = b"\x16"
 
 log = structlog.get_logger()
@@ -62,7 +63,7 @@ class Listener:
             self._loop.add_reader(self._port, self._on_caller)
 
     def _on_caller(self) -> None:
-        for _ in range(ACCEPTS_PER_TURN):
+        for _ in range(TLS_ACCEPTS_PER_TURN if self._tls else ACCEPTS_PER_TURN):
             try:
                 caller, address = self._port.accept()
             except (BlockingIOError, ConnectionAbortedError):
@@ -96,7 +97,8 @@ class Listener:
             elif tls and not tls.allows_plain:
                 handler = partial(_serve_without_tls, tls, handler)
             setup = cast("asyncio.Task[None]", asyncio.current_task()), ip, uid
-            owned = socket.socket(caller.family, caller.type, 0, caller.detach())
+            # `socket.socket` makes an enum whenever it is asked for its family or type.
+            owned = cast(socket.socket, socket.SocketType(socket.AF_INET, socket.SOCK_STREAM, 0, caller.detach()))
             await self._loop.connect_accepted_socket(lambda: Connection(handler, self._limits, setup), owned, **options)
         except OSError as error:
             reason = str(error) or "it hung up, perhaps because it does not trust our certificate"

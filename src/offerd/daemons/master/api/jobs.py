@@ -26,6 +26,8 @@ from offerd.wire.codec import JSON
 from offerd.wire.steps import Job
 
 PATH = "/offerd/jobs"
+# The framework needs the agents to be back, and its start would take CPU time from their return.
+DELAY_PER_AGENT_SECONDS, LONGEST_DELAY_SECONDS = 0.0002, 1.0
 
 _METHODS = ("GET", "HEAD", "POST")
 _STARTS_NO_TASK = ("/cancel", "/remove")
@@ -52,7 +54,8 @@ def add_jobs(
         flags.log_format,
     )
     process = JobsProcess(shell.turn, config, partial(_list_agents, master))
-    shell.run_for_term(process.keep_running())
+    delay = min(len(master.agents.recovered) * DELAY_PER_AGENT_SECONDS, LONGEST_DELAY_SECONDS)
+    shell.run_for_term(process.keep_running(delay))
     shell.router.add(PATH, _JobsApi(process, access).serve, _METHODS)
     return process
 

@@ -49,12 +49,17 @@ class JobsProcess:
         self._channel: Channel | None = None  # Set while the framework takes calls.
         self._failure: Failure | None = None  # Why the last framework ended, until another takes calls.
         self._has_news = asyncio.Event()  # Set while a call need not wait: it is either taken or refused.
+        self._is_wanted = asyncio.Event()  # Set by the first call.
         self._numbers = count()
         self._open_calls: dict[int, asyncio.Future[Reply | None]] = {}
         self._heartbeat: Heartbeat | None = None  # The latest of the framework that runs.
         self._restarts = 0
 
-    async def keep_running(self) -> NoReturn:
+    async def keep_running(self, delay: float = 0.0) -> NoReturn:
+        """The first start is after `delay` seconds, or at the first call."""
+        if delay:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._is_wanted.wait(), delay)
         pause = FIRST_PAUSE_SECONDS
         while True:
             began = self._turn.loop.time()
@@ -90,6 +95,7 @@ class JobsProcess:
             yield from (Sample("", number, family, (state,)) for state, number in counts.items())
 
     async def _started(self, seconds: float) -> Channel:
+        self._is_wanted.set()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._has_news.wait(), seconds)
         if self._channel:
