@@ -11,6 +11,7 @@ MAX_FILTERS_PER_AGENT = 16  # For one client. One more replaces the filter that 
 
 # Fair order
 SCARCE = 0.75  # A resource is scarce if it is at least this full, relative to the fullest. See stages/drf.py.
+UNNOTICED_DISCOUNT = 0.02  # A client that gets no hold on an agent stays demand, if that lowers no parent by more.
 STEPS_PER_HALF_LIFE = 500  # Averaged shares follow the passing of time in this many steps.
 HALF_LIVES_REMEMBERED = 10  # How long a role without frameworks keeps its history of use.
 

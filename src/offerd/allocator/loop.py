@@ -77,27 +77,35 @@ class AllocationLoop:
         if not self._stages.sorter.catch_up():
             return now
 
-        self._fire_timers()
-        monotonic = self._clock.monotonic
+        if changes.roles.recovery_ends_at <= now:
+            changes.roles.check_recovery()
+        if state.time.due_at <= now:
+            self._fire_timers()
+        commit, monotonic = self._stages.commit, self._clock.monotonic
         deadline = monotonic() + SLICE_SECONDS
-        changes.offer_timeouts.run(TIMERS_PER_SLICE, lambda: monotonic() > deadline)
+        if state.queue.dirty and commit.stale:
+            changes.offer_timeouts.recheck_stale()
+        if changes.offer_timeouts.next_time() <= now:
+            changes.offer_timeouts.run(TIMERS_PER_SLICE, lambda: monotonic() > deadline)
         self._start_rescans()
         self._run_rounds(deadline)
         self._lending.reclaim()
 
-        is_busy = state.requests.searching.mask or self._stages.commit.reopened or state.quotas.uncapped
+        is_busy = state.queue.is_busy or state.requests.searching.mask or commit.reopened or state.quotas.uncapped
         return now if is_busy or changes.frameworks.unsynced else self._next_time()
 
     def _fire_timers(self) -> None:
-        state, changes = self._state, self._changes
-        if changes.roles.recovery_ends_at <= state.time.now:
-            changes.roles.check_recovery()
+        state, activity = self._state, self._changes.activity
         state.filters.expire(TIMERS_PER_SLICE)
-        changes.activity.count_late_revives(TIMERS_PER_SLICE)
+        activity.count_late_revives(TIMERS_PER_SLICE)
         self._holds.fire_timers(TIMERS_PER_SLICE)
         state.queue.fire_timers(TIMERS_PER_SLICE)
-        if state.queue.dirty and self._stages.commit.stale:
-            changes.offer_timeouts.recheck_stale()
+        state.time.due_at = min(
+            state.filters.ends.next_time(),
+            activity.late_revives.next_time(),
+            self._holds.next_timer(),
+            state.queue.next_timer(),
+        )
 
     def _start_rescans(self) -> None:
         """Start the searches and rescans that the changes since the last slice call for."""
@@ -132,9 +140,7 @@ class AllocationLoop:
 
     def _next_time(self) -> float:
         return min(
-            self._state.queue.next_time(),
-            self._state.filters.ends.next_time(),
-            self._changes.activity.late_revives.next_time(),
+            self._time.due_at,
             self._changes.offer_timeouts.next_time(),
             self._changes.roles.recovery_ends_at,
             self._holds.next_time(),

@@ -14,7 +14,7 @@ class Activity:
         self._clients, self._queue, self._holds = state.clients, state.queue, holds
         self._minimums = state.minimums.open.by_client
         self._rescanning_for = 0
-        self.late_revives: Timetable[Framework] = Timetable(self._interval)
+        self.late_revives: Timetable[Framework] = Timetable(state.time, self._interval)
 
     def client_added(self, client: Client) -> None:
         self._clients.idle = switched(self._clients.idle, client.mask, client.framework.declines >= DECLINES_UNTIL_IDLE)

@@ -1,11 +1,12 @@
 """When a request's slots will be free, judging by the tasks that are in the way."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from heapq import merge
 from math import inf
 from operator import attrgetter, itemgetter
-from typing import NamedTuple
+
+import msgspec
 
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
@@ -17,9 +18,10 @@ from offerd.model.resources.algebra import Resources
 
 FREE_NOW = -1.0  # A number of seconds within which not even a loan comes back.
 _AT_ONCE = Remaining(0.0, 0.0, False)
+_ending = attrgetter("grant", "remaining")
 
 
-class _End(NamedTuple):
+class _End(msgspec.Struct):
     wait: float  # Until this grant and all before it have ended.
     remaining: Remaining
     grant: Grant
@@ -32,25 +34,25 @@ class Forecaster:
 
     def slots_within(self, request: Request, agent: Agent, seconds: float) -> int:
         """Return how many slots are expected to be free in that time, beside the holds that come first."""
-        ending = [it.grant for it in self._ends(request, agent) if it.wait <= seconds] if seconds >= 0 else []
-        if not self._vectors.fits(request.need, agent.free_size + sum([it.size for it in ending])):
+        ends = [it for it in self._ends(request, agent) if it.wait <= seconds] if seconds >= 0 else []
+        if not self._vectors.fits(request.need, size := agent.free_size + sum([it.grant.size for it in ends])):
             return 0
-        return self._count(request, agent, Resources.sum([agent.free, *(it.taken for it in ending)]))
+        return self._count(request, agent, size, ends)
 
     def capacity(self, request: Request, agent: Agent) -> int:
         """Return how many slots the agent would have if it were empty, beside the holds that come first."""
-        return self._count(request, agent, agent.total)
+        return self._count(request, agent, agent.size, None)
 
     def forecast(self, request: Request, agent: Agent, held: HeldAgent) -> bool:
         """Fill in what `held` waits for. Return False if it is in vain, as a single slot's wait for a service is."""
         now, need, fits = self._time.now, request.need * held.slots, self._vectors.fits
-        pool, size, ends = [agent.free], agent.free_size, list[_End]()
-        if not (fits(need, size) and self._count(request, agent, agent.free) >= held.slots):
+        size = agent.free_size
+        ends: list[_End] = []
+        if not (fits(need, size) and self._count(request, agent, size, ends) >= held.slots):
             for end in self._ends(request, agent):
                 ends.append(end)
-                pool.append(end.grant.taken)
                 size += end.grant.size
-                if fits(need, size) and self._count(request, agent, Resources.sum(pool)) >= held.slots:
+                if fits(need, size) and self._count(request, agent, size, ends) >= held.slots:
                     break
             else:
                 return False
@@ -61,7 +63,7 @@ class Forecaster:
         held.lacking = self._vectors.beyond(need, agent.free_size)
         held.lack = Lack.NOTHING if not ends else Lack.TASKS if ends[-1].remaining is not _AT_ONCE else Lack.LOANS
         held.ready_at, held.doubt = (now + ends[-1].wait, ends[-1].remaining.doubt) if ends else (now, 0.0)
-        last = self._last(((end.grant, end.remaining) for end in ends), held.since)
+        last = self._last(map(_ending, ends), held.since)
         held.open_until, held.is_overdue = now + last.likely, last.is_overdue
         return True
 
@@ -151,13 +153,21 @@ class Forecaster:
             if remaining.doubt:  # The last of n uncertain tasks ends later than any one: by 1/2 + ... + 1/n deviations.
                 doubtful += 1
                 extra += 1 / doubtful
-            wait = max(wait, remaining.seconds + remaining.doubt * extra)
+            if (seconds := remaining.seconds + remaining.doubt * extra) > wait:
+                wait = seconds
             ends.append(_End(wait, remaining, grant))
         return ends
 
-    def _count(self, request: Request, agent: Agent, pool: Resources) -> int:
-        if agent.holds:
-            for hold in self._state.holds.binding(agent, request.client, request):
+    def _count(self, request: Request, agent: Agent, size: Vector, ends: Sequence[_End] | None) -> int:
+        """Return the slots in what is free after these ends, or after all with None. `size` is the vector of that."""
+        binding = self._state.holds.binding(agent, request.client, request)
+        if agent.is_uniform and request.is_uniform:
+            for hold in binding:
+                size = self._vectors.beyond(size, hold.need * hold.agents[agent].slots)
+            slots = self._vectors.times(request.need, size)
+        else:
+            pool = agent.total if ends is None else Resources.sum([agent.free, *(it.grant.taken for it in ends)])
+            for hold in binding:
                 pool -= self._cut.part_for(hold, agent, pool)
-        slots = request.slot.count(self._cut.usable(request.client, agent, pool))
+            slots = request.slot.count(self._cut.usable(request.client, agent, pool))
         return min(slots, request.most_per_agent)

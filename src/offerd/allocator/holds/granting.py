@@ -240,10 +240,11 @@ class HoldGranter:
         is_limited = self._is_drawn or request.same is not None or request.distinct not in (None, HOSTNAME)
         if len(request.holds) >= (1 if is_limited else request.answers):
             return False
+        if client.framework.holds_paused_until <= now:
+            return True
         # A pause does not keep an owner from its guarantee, where only borrowers are in the way.
         lent = self._vectors.lanes_of(state.roles.root.borrowed)
-        entitled = request.need & lent & self._vectors.lanes_of(state.quotas.entitlement(client.role))
-        return bool(entitled) or client.framework.holds_paused_until <= now
+        return bool(request.need & lent & self._vectors.lanes_of(state.quotas.entitlement(client.role)))
 
     def _hold(self, round: Round, request: Request, winner: Client) -> bool:
         """Try to make a hold. Return True if that was done, or if the round must wait for a plan."""
@@ -287,7 +288,7 @@ class HoldGranter:
             plan = self._plan(round, request) if forecaster.capacity(request, agent) else None
             return None if plan is None else (plan, None)
         # With many roles, many ask for the same slot, and what was in vain for one is so for the rest.
-        case = request.slot.resources, request.preemptible, *self._index.binding(agent, request.client, request)
+        case = request.slot.key, request.preemptible, *self._index.binding(agent, request.client, request)
         if agent.all_plain and case in round.in_vain:
             return None
         if forecaster.forecast(request, agent, held := HeldAgent(1, self._state.time.now)):

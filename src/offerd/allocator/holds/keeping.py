@@ -33,7 +33,7 @@ class Holds:
         self.planner = Planner(state, stages, self.forecaster)
         self.lacking_loans: dict[Hold, None] = {}  # All that these wait for is lent, and can be taken back.
         self.more_room: dict[Role, None] = {}  # Scopes of holds without agents, in which quota may have come free.
-        self._due: Timetable[Hold] = Timetable(self._interval)
+        self._due: Timetable[Hold] = Timetable(state.time, self._interval)
         self._reviews: OrderedDict[Hold, Job] = OrderedDict()
         self._surveys: OrderedDict[Hold, Job] = OrderedDict()
         self._next_survey = -inf
@@ -142,7 +142,7 @@ class Holds:
             if hold.open_until > now >= hold.agents[agent].closed_until:
                 exempt |= self._short_enough(hold, left)
             if without(left, exempt):
-                rest = state.vectors.measure(self._stages.cut.beside([hold], agent))[0]
+                rest = self._stages.cut.size_beside([hold], agent)
                 left &= exempt | state.requests.requesters(agent, rest)
         if left != requesters:
             self.kept_out(agent)
@@ -221,11 +221,12 @@ class Holds:
         return True
 
     def _sum_up(self, hold: Hold) -> None:
-        agents = hold.agents
-        hold.last = last = max(agents, key=lambda it: (agents[it].lack, agents[it].ready_at))
-        hold.lack, hold.ready_at = agents[last].lack, agents[last].ready_at
-        hold.longest_open = longest = max(agents, key=lambda it: agents[it].open_until)
-        hold.open_until, hold.is_overdue = agents[longest].open_until, agents[longest].is_overdue
+        hold.last = hold.longest_open = None
+        for agent, held in hold.agents.items():
+            if hold.last is None or (held.lack, held.ready_at) > (hold.lack, hold.ready_at):
+                hold.last, hold.lack, hold.ready_at = agent, held.lack, held.ready_at
+            if hold.longest_open is None or held.open_until > hold.open_until:
+                hold.longest_open, hold.open_until, hold.is_overdue = agent, held.open_until, held.is_overdue
         if hold.lack is Lack.LOANS:
             self.lacking_loans[hold] = None
         else:
@@ -241,6 +242,9 @@ class Holds:
         for hold in self._due.take_due(self._time.now, most):
             hold.review_at = inf
             self._reviews[hold] = self._review(hold)
+
+    def next_timer(self) -> float:
+        return self._due.next_time()
 
     def work(self) -> int:
         """Take a review or a survey one step further. Return the cost of that, or 0 if there is nothing to do."""
@@ -258,7 +262,7 @@ class Holds:
     def next_time(self) -> float:
         if self._reviews or self._index.less_room:
             return -inf
-        return min(self._due.next_time(), self._next_survey if self._surveys else inf)
+        return self._next_survey if self._surveys else inf
 
     def _review(self, hold: Hold) -> Job:
         request, state = hold.request, self._state

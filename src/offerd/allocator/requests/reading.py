@@ -14,13 +14,17 @@ from offerd.model.constraints import (
     read_selector,
 )
 from offerd.model.errors import InvalidError
-from offerd.model.resources.decoding import from_messages, require_few_resources
+from offerd.model.resources.decoding import from_encoded, require_few_resources
 from offerd.model.roles import lineage
 from offerd.model.slots.fitting import SlotSpec
 from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
 from offerd.model.units import format_time
+from offerd.wire.cache import BoundedCache, total_length
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps, map_in_steps
+
+# Each call repeats most of the requests of the one before.
+_slots = BoundedCache[tuple[bytes, ...], SlotSpec](lambda it: SlotSpec(from_encoded(it)), size=total_length)
 
 
 def read_requests(
@@ -29,10 +33,10 @@ def read_requests(
     if len(messages) > MAX_REQUESTS:
         raise InvalidError(f"The call has {len(messages)} requests, and the most is {MAX_REQUESTS}: use 'count'")
     check_count(len(message.constraints) for message in messages)
-    requests, limits = [], state.settings.regex_limits
+    requests, read = [], partial(read_constraint, limits=state.settings.regex_limits)
     for position, message in enumerate(messages):
         try:
-            constraints = yield from map_in_steps(partial(read_constraint, limits=limits), message.constraints)
+            constraints = (yield from map_in_steps(read, message.constraints)) if message.constraints else []
             requests.append(_read_request(_requester(framework, message, client_of), position, message, constraints))
             _check_time_limit(requests[-1], state.run_times.maximums)
         except InvalidError as error:
@@ -47,8 +51,8 @@ def _read_request(client: Client, position: int, message: pb.Request, constraint
     if not 1 <= message.count <= MAX_COUNT:
         raise InvalidError(f"'count' must be from 1 to {MAX_COUNT}, not {message.count}")
     require_few_resources(message.resources)
-    slot = SlotSpec(from_messages(message.resources))
-    for kind in slot.resources.kinds():
+    slot = _slots[tuple(map(pb.Resource.SerializeToString, message.resources))]
+    for kind in () if slot.is_amounts else slot.resources.kinds():
         if not kind.allocatable_to(client.role.name):
             raise InvalidError(f"{kind} is reserved for a role other than '{client.role.name}'")
         if not client.framework.subscription.understands(kind):
@@ -64,7 +68,7 @@ def _read_request(client: Client, position: int, message: pb.Request, constraint
         missing=message.count,
         agent_id=message.agent_id.SerializeToString() if message.HasField("agent_id") else None,
         constraints=constraints,
-        match_cost=match_cost_of(message.constraints)
+        match_cost=(match_cost_of(message.constraints) if constraints else 0)
         + client.framework.subscription.match_costs.get(client.role.name, 0),
         is_gang=message.together,
         distinct=read_selector(message.distinct) if message.HasField("distinct") else None,

@@ -42,13 +42,23 @@ class CutStage:
 
     def beside(self, holds: list[Hold], agent: Agent) -> Resources:
         pool, vectors = agent.free, self._vectors
+        if holds and agent.is_uniform and all([hold.request.is_uniform for hold in holds]):
+            return vectors.clip(pool, self.size_beside(holds, agent))
         for hold in holds:
-            held = hold.agents[agent]
-            # The tasks that the hold waits for anyway will free a part of its slots, so that part need not be kept.
-            coming = sum([it.size for it in held.blockers if it.open and not it.lent])
-            kept = self.part_for(hold, agent, pool)
-            pool -= vectors.clip(kept, vectors.beyond(hold.need * held.slots, coming)) if coming else kept
+            kept, most = self.part_for(hold, agent, pool), self._most_kept(hold, agent)
+            pool -= kept if most == hold.need * hold.agents[agent].slots else vectors.clip(kept, most)
         return pool
+
+    def size_beside(self, holds: list[Hold], agent: Agent) -> Vector:
+        if not agent.is_uniform:
+            return self._vectors.measure(self.beside(holds, agent))[0]
+        return self._vectors.beyond(agent.free_size, sum([self._most_kept(hold, agent) for hold in holds]))
+
+    def _most_kept(self, hold: Hold, agent: Agent) -> Vector:
+        """The tasks that the hold waits for anyway will free a part of its slots, so that part need not be kept."""
+        held = hold.agents[agent]
+        coming = sum([it.size for it in held.blockers if it.open and not it.lent])
+        return self._vectors.beyond(hold.need * held.slots, coming)
 
     def part_for(self, hold: Hold, agent: Agent, pool: Resources) -> Resources:
         """Return as much of the hold's slots on the agent as the pool has."""

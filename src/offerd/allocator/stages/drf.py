@@ -25,10 +25,11 @@ taken, only cpus are scarce and the floor is 0.4. If 80% is, both are scarce and
 
 from bisect import bisect_left, insort
 from collections.abc import Callable
+from math import inf
 from operator import add, sub
-from typing import cast
+from typing import Any
 
-from offerd.allocator.constants import SCARCE
+from offerd.allocator.constants import SCARCE, UNNOTICED_DISCOUNT
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import switched, without
 from offerd.allocator.state.records import Branch, Client, ClientGroup, Node, QueueEntry, Role
@@ -53,16 +54,22 @@ class DRFSorter:
         self.listed = 0  # The clients that the queues take to have demand.
         self._skipped, self._is_behind = 0, False
         self.flat = 0  # Clients in a top-level role without children: their demand changes nobody's share.
+        self._fullness: list[float] | None = None  # The root's fractions, for all ratings of one pass.
 
     def first(self, among: int, with_demand: int) -> Client:
         """Return the first client of `among`, which must be a part of `with_demand`, and not empty."""
         if among.bit_count() == 1:
             return self._clients.by_index[among.bit_length() - 1]
         self._bring_up_to_date(with_demand)
-        node: Branch = self._roles.root
+        node: Any = self._roles.root
         while type(node) is Role:
-            node = cast("Branch", self._choose(node.queue, among, self._random_roles))
-        return cast("Client", self._choose(node.queue, among, self._random_frameworks))
+            node = self._choose(node.queue, among, self._random_roles) if node.children else node.own
+        client: Client = self._choose(node.queue, among, self._random_frameworks)
+        return client
+
+    def is_discounted(self, role: Role) -> bool:
+        """Whether a child with little has a parent on the role's path rated at noticeably less than it really has."""
+        return any([it.is_discounted for it in role.path if it.children])
 
     def mark_served(self, client: Client) -> int:
         """Put the client and its roles last among equal shares. Return the serial of the offer that it is getting."""
@@ -86,6 +93,7 @@ class DRFSorter:
         if self._roles.reshaped:
             self._update_reshaped_roles()
         self._mark_changed()
+        self._fullness = None
         self._is_behind = self._rate_some(self._roles.root, RATINGS_PER_TURN) <= 0
         return not self._is_behind
 
@@ -125,7 +133,7 @@ class DRFSorter:
             parent.stale[role] = None
             role = parent
 
-    def _choose(self, queue: list[QueueEntry], among: int, at_random: bool) -> Node:
+    def _choose(self, queue: list[QueueEntry], among: int, at_random: bool) -> Any:
         """Return the first node in the queue with a client of `among` below it, or else draw such a node by weight."""
         if not at_random:
             for skipped, entry in enumerate(queue):
@@ -150,10 +158,14 @@ class DRFSorter:
         if skipped > SKIPS_PER_RATING and skipped > SKIPS_PER_RATING * (listed ^ with_demand).bit_count():
             listed, self._skipped = with_demand, 0
         if listed != self.listed:
-            self._to_rate.update(dict.fromkeys(self._clients.members(listed ^ self.listed)))
+            for client in self._clients.members(listed ^ self.listed):
+                self._to_rate[client] = None
             self.listed = listed
-        self._mark_changed()
-        self._rate_children(self._roles.root)
+        if self._to_rate:
+            self._mark_changed()
+        if self._roles.root.stale:
+            self._fullness = None
+            self._rate_children(self._roles.root)
 
     def _mark_changed(self) -> None:
         for client in self._to_rate:
@@ -181,6 +193,8 @@ class DRFSorter:
         for role in self._roles.reshaped:
             self.flat = switched(self.flat, role.mask, not role.is_in_tree)
             self._to_rate.update(role.own.clients)
+            _subtract_from_parent(role, role.own)
+            _dequeue(role, role.own)
             self.mark_stale(role)
         self._roles.reshaped.clear()
 
@@ -194,61 +208,75 @@ class DRFSorter:
                 self.mark_stale(role)
 
     def _rate_children(self, role: Role) -> None:
-        """Rate the role's stale children, and put those with demand back in its queue."""
-        keeps_sums = role.parent is not None and bool(role.children)
+        """Rate the stale children of a role that has child roles, and put those with demand back in its queue."""
         for child in role.stale:
-            if child.added_fractions is not None:
-                _subtract_from_parent(role, child)
+            _subtract_from_parent(role, child)
             _dequeue(role, child)
-            if isinstance(child, Role):
-                self._rate_role(child)
+            if not isinstance(child, Role):
+                name, has_demand = role.name, self._rate_group(child, role)
             else:
-                self._rate_group(child, role)
-            if child.queue:
-                name = (child if isinstance(child, Role) else role).name
-                key = self._shares.key(child, name, None) if role.children else 0  # A lone child needs no key.
-                child.entry = (key, child.served, child.serial, child)
+                name, has_demand = child.name, self._rate_parent(child) if child.children else self._rate_leaf(child)
+            if has_demand:
+                child.entry = (self._shares.key(child, name, None), child.served, child.serial, child)
                 insort(role.queue, child.entry)
-            if keeps_sums:
+            if role.parent is not None:
                 _add_to_parent(role, child)
         role.stale.clear()
 
-    def _rate_role(self, role: Role) -> None:
-        """Compute the role's share from its children. A role without child roles has the share of its own group."""
-        self._rate_children(role)
-        if not role.children:
-            role.fractions, role.added_needs = role.own.fractions, role.own.needs
-            role.share, role.next_task_share = role.own.share / role.weight, role.own.next_task_share / role.weight
-            return
-        role.added_needs = role.needs
-        if not role.queue:
-            role.fractions, role.share = role.unscaled, 0.0
-            return
-        first = cast("Branch", role.queue[0][3])
-        role.fractions = _scaled(role, first.share)
-        floor = self._floor(role)
-        if first.next_task_share:
-            # The floor must not starve a child, so it is at most the share that the first child's next task leads to.
-            after_next_task = _scaled(role, first.share + first.next_task_share)
-            floor = min(floor, max(self._select(after_next_task, role.needs), default=0.0))
-        role.share = max([floor, *self._select(role.fractions, role.needs >> _USES)]) / role.weight
-        role.next_task_share = first.next_task_share * first.weight / role.weight
+    def _rate_leaf(self, role: Role) -> bool:
+        """A role without child roles has the share of its own group. Like the next two, return if it has demand."""
+        has_demand = self._rate_group(own := role.own, role)
+        role.stale.clear()
+        role.fractions, role.added_needs = own.fractions, own.needs
+        role.share, role.next_task_share = own.share / role.weight, own.next_task_share / role.weight
+        return has_demand
 
-    def _floor(self, role: Role) -> float:
+    def _rate_parent(self, role: Role) -> bool:
+        self._rate_children(role)
+        role.added_needs = needs = role.needs
+        if not role.queue:
+            role.fractions, role.share, role.is_discounted = role.unscaled, 0.0, False
+            return False
+        first: Any = role.queue[0][3]
+        real, after_next_task = self._shares.fractions(role), first.share + first.next_task_share
+        role.fractions = []
+        share = next_share = real_share = 0.0  # Each is the largest fraction of a resource that counts.
+        for lane, shift in enumerate(self._shares.shifts):
+            scaled, unscaled = role.rescaled[lane], role.unscaled[lane]
+            role.fractions.append(fraction := first.share * scaled + unscaled)
+            if needs >> shift + _USES & _COUNT:
+                if fraction > share:
+                    share = fraction
+                if (fraction := after_next_task * scaled + unscaled) > next_share:
+                    next_share = fraction
+                if real[lane] > real_share:
+                    real_share = real[lane]
+        # The floor must not starve a child, so it is at most the share that the first child's next task leads to.
+        floor = self._floor(role, real)
+        if first.next_task_share and next_share < floor:
+            floor = next_share
+        if floor > share:
+            share = floor
+        role.share, role.is_discounted = share / role.weight, share < real_share * (1 - UNNOTICED_DISCOUNT)
+        role.next_task_share = first.next_task_share * first.weight / role.weight
+        return True
+
+    def _floor(self, role: Role, fractions: list[float]) -> float:
         """Return the least share that a parent is taken to have, as the top of this file explains."""
         has_new_client = role.needs >> _NEVER_LAUNCHED & _COUNT
         if has_new_client and not (role.newcomer and role.newcomer.granted):
             return 0.0  # A client that never launched may need anything, so one at a time is served with no floor.
-        fractions, relied_on = self._shares.fractions(role), role.needs >> _RELIES_ON
-        if not (own := self._select(fractions, relied_on)):
-            return max(fractions, default=0.0)
-        fullness = self._select(self._shares.fractions(self._roles.root), relied_on)
-        scarce_from = SCARCE * max(fullness)
-        return min([fraction for fraction, full in zip(own, fullness, strict=True) if full >= scarce_from])
-
-    def _select(self, fractions: list[float], counts: int) -> list[float]:
-        """Return the fractions of the resources whose count of clients is not zero."""
-        return [it for it, shift in zip(fractions, self._shares.shifts, strict=True) if counts >> shift & _COUNT]
+        fullness = self._fullness = self._fullness or self._shares.fractions(self._roles.root)
+        relied_on, fullest, floor = [], 0.0, inf
+        for lane, shift in enumerate(self._shares.shifts):
+            if role.needs >> shift + _RELIES_ON & _COUNT:
+                relied_on.append(lane)
+                if fullness[lane] > fullest:
+                    fullest = fullness[lane]
+        for lane in relied_on:
+            if fullness[lane] >= SCARCE * fullest and fractions[lane] < floor:
+                floor = fractions[lane]
+        return floor if relied_on else max(fractions, default=0.0)
 
     def _needs(self, client: Client) -> int:
         if not (used := client.used or client.next_task):
@@ -256,7 +284,7 @@ class DRFSorter:
         uses = self._vectors.ones(used)
         return uses << _USES | (uses & CPUS_AND_MEM | 1 << self._shares.dominant(used)[1]) << _RELIES_ON
 
-    def _rate_group(self, group: ClientGroup, role: Role) -> None:
+    def _rate_group(self, group: ClientGroup, role: Role) -> bool:
         shares, alone, nested = self._shares, len(group.clients) == 1, role.is_in_tree
         for client in group.stale:
             _dequeue(group, client)
@@ -274,14 +302,11 @@ class DRFSorter:
             client.needs = needs
         group.stale.clear()
         group.fractions, group.added_needs = shares.fractions(group), group.needs
-        group.share = max(group.fractions, default=0.0)
+        group.share = max(group.fractions) if group.fractions else 0.0
         if nested and group.queue:
-            group.next_task_share = shares.dominant(cast("Client", group.queue[0][3]).next_task)[0]
-
-
-def _scaled(role: Role, share: float) -> list[float]:
-    """Return the role's fractions, with each child that has demand taken to have this share."""
-    return [share * scaled + unscaled for scaled, unscaled in zip(role.rescaled, role.unscaled, strict=True)]
+            first: Any = group.queue[0][3]
+            group.next_task_share = shares.dominant(first.next_task)[0]
+        return bool(group.queue)
 
 
 def _dequeue(parent: Branch, child: Node) -> None:

@@ -68,7 +68,9 @@ class EligibleStage:
 
     def may_use(self, client: Client, agent: Agent) -> bool:
         """Whether the client could be offered the agent, whatever is free on it."""
-        return bool(agent.active and self.allowed(agent, client.mask) and self.admits(client, agent))
+        if (agent.gpu or agent.remote or self._quotas.recovering) and not self.allowed(agent, client.mask):
+            return False
+        return agent.active and (client.agent_filter is None or self.admits(client, agent))
 
     def accepts(self, client: Client, agent: Agent, resources: Resources) -> bool:
         """Whether this offer meets the client's minimum and passes its filters."""

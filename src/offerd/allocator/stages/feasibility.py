@@ -1,5 +1,7 @@
 """The eligible stage for requests: which agents may answer one, and with how many slots."""
 
+from operator import attrgetter
+
 from offerd.allocator.stages.cut import CutStage
 from offerd.allocator.stages.eligible import EligibleStage
 from offerd.allocator.state import State
@@ -10,6 +12,8 @@ from offerd.allocator.state.structures.vectors import Vector
 from offerd.model.constraints import HOSTNAME
 from offerd.model.resources.algebra import Resources
 
+_text_of = attrgetter("text")
+
 
 class Feasibility:
     def __init__(self, state: State, eligible: EligibleStage, cut: CutStage) -> None:
@@ -18,14 +22,17 @@ class Feasibility:
 
     def prepare(self, request: Request) -> None:
         """Work out the keys by which a new request is indexed."""
-        request.need = self._vectors.pack_known(request.slot.quantities)
-        equalities = sorted(request.constraints, key=lambda constraint: constraint.selector != HOSTNAME)
-        anchors: list[Anchor] = [] if request.agent_id is None else [(None, request.agent_id)]
-        anchors += [(it.selector, it.equals) for it in equalities if it.equals is not None]
-        request.anchor = min(anchors, key=lambda anchor: len(self._agents.having(anchor)), default=None)
-        where = request.agent_id, *(it.text for it in request.constraints), request.distinct, request.same
+        slot, constraints = request.slot, request.constraints
+        request.need = self._vectors.pack_known(slot.quantities)
+        request.is_uniform = slot.is_amounts and slot.quantities.keys() <= self._vectors.keys()
+        if constraints or request.agent_id is not None:
+            equalities = sorted(constraints, key=lambda constraint: constraint.selector != HOSTNAME)
+            anchors: list[Anchor] = [] if request.agent_id is None else [(None, request.agent_id)]
+            anchors += [(it.selector, it.equals) for it in equalities if it.equals is not None]
+            request.anchor = min(anchors, key=lambda anchor: len(self._agents.having(anchor)), default=None)
+        where = request.agent_id, *map(_text_of, constraints), request.distinct, request.same
         terms = request.is_gang and request.count, request.spread, request.time_limit, request.preemptible
-        request.key = request.client, request.slot.resources, where, terms
+        request.key = request.client, slot.key, where, terms
 
     def agents_changed(self) -> None:
         self.generation += 1

@@ -33,11 +33,11 @@ class AgentQueue:
         self.unwanted: OrderedDict[Agent, None] = OrderedDict()
         self.below_minimum: dict[Agent, None] = {}  # Unwanted, with too little free for a rescan to bother with.
         self.by_free = FreeSpaceIndex(vectors)
-        self._wakes: Timetable[Agent] = Timetable(self._interval)
+        self._wakes: Timetable[Agent] = Timetable(time, self._interval)
         self._rescanned = 0
         self._rescans: dict[Hashable, _Rescan] = {}
         self._cooling: dict[Hashable, Callable[[], object] | None] = {}  # Paced rescans, with any that is due next.
-        self._cooldowns: Timetable[Hashable] = Timetable(self._interval)
+        self._cooldowns: Timetable[Hashable] = Timetable(time, self._interval)
 
     def mark_dirty(self, agent: Agent) -> None:
         self.dirty[agent] = None
@@ -134,6 +134,9 @@ class AgentQueue:
                 self._cooldowns.add(reason, self._time.now + self._interval)
         return None
 
-    def next_time(self) -> float:
-        is_busy = self.dirty or self._rescans
-        return self._time.now if is_busy else min(self._wakes.next_time(), self._cooldowns.next_time())
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.dirty or self._rescans)
+
+    def next_timer(self) -> float:
+        return min(self._wakes.next_time(), self._cooldowns.next_time())

@@ -14,7 +14,7 @@ from offerd.model.resources.algebra import Resources
 class Filters:
     def __init__(self, settings: AllocatorSettings, time: CachedClock, clients: Clients, queue: AgentQueue) -> None:
         self._interval, self._time, self._clients, self._queue = settings.allocation_interval, time, clients, queue
-        self.ends: Timetable[tuple[Client, Filter]] = Timetable(self._interval)
+        self.ends: Timetable[tuple[Client, Filter]] = Timetable(time, self._interval)
 
     def add(self, client: Client, agent: Agent, resources: Resources, seconds: float) -> None:
         if not self._interval <= seconds <= MAX_FILTER_SECONDS:

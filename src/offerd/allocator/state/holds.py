@@ -100,11 +100,14 @@ class HoldIndex:
     def note_blockers(self, hold: Hold, agent: Agent) -> None:
         """The tasks that a hold waits for will give back their quota. Only an agent's first hold may count on that."""
         held = hold.agents[agent]
-        self._count_claim(hold, held, -1)
         reserved = 0 if agent.all_plain else hold.request.client.role.top.reserved
-        held.claimed = self._vectors.beyond(hold.need * held.slots, reserved)
-        self._set_returning(held, returning_of(held) if agent.holds[0] is hold else {})
-        self._count_claim(hold, held, 1)
+        claimed = self._vectors.beyond(hold.need * held.slots, reserved)
+        returning = returning_of(held) if agent.holds[0] is hold else {}
+        if claimed != held.claimed or returning != held.returning:
+            self._count_claim(hold, held, -1)
+            held.claimed = claimed
+            self._set_returning(held, returning)
+            self._count_claim(hold, held, 1)
 
     def task_ended(self, allocation: Allocation) -> None:
         for hold in (agent := allocation.agent).holds:
@@ -166,8 +169,13 @@ class HoldIndex:
 
     def binding(self, agent: Agent, client: Client, request: Request | None) -> list[Hold]:
         """Return the agent's holds that keep the client out."""
-        own = min([it.serial for it in agent.holds if it.request is request], default=inf)
-        return [it for it in agent.holds if self._binds(it, client, request, own, agent)]
+        own, others = inf, []
+        for hold in agent.holds:
+            if hold.request is not request:
+                others.append(hold)
+            elif hold.serial < own:
+                own = hold.serial
+        return others and [it for it in others if self._binds(it, client, request, own, agent)]
 
     def claims_against(self, client: Client, request: Request | None, agent: Agent) -> Counter[Role]:
         """Return the quota that is kept from the client on this agent, as a change in what roles consume."""
@@ -210,8 +218,9 @@ class HoldIndex:
 
     def waits_for_service(self, request: Request) -> bool:
         """Whether the request, or an equivalent one, has a hold that waits for a task which may never end."""
-        backfilled = request.client.role.own.backfilled
-        holders = self.requests.by_client.get(request.client, ()) if request.is_gang else ()
+        if not request.is_gang:
+            return False
+        backfilled, holders = request.client.role.own.backfilled, self.requests.by_client.get(request.client, ())
         holds = [hold for it in holders if it.key == request.key for hold in it.holds]
         return any(hold.ready_at == inf or (hold.is_overdue and hold is backfilled) for hold in holds)
 

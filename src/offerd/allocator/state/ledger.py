@@ -11,7 +11,7 @@ from offerd.allocator.state.records import Agent, Allocation, Client, ClusterTot
 from offerd.allocator.state.roles import RoleTree
 from offerd.allocator.state.shares import Shares
 from offerd.allocator.state.structures.tally import add_count
-from offerd.allocator.state.structures.vectors import Vector, Vectors, is_plain
+from offerd.allocator.state.structures.vectors import Vector, Vectors, is_plain, is_uniform
 from offerd.model.resources.algebra import LONG, NOTHING, Draft, Resources, is_long
 from offerd.model.resources.kinds import Kind
 
@@ -49,7 +49,7 @@ class Ledger:
         """
         self._count_total(new, 1)
         unreserved = self._count_total(old, -1)
-        agent.all_plain = False  # Finding out would take a pass over the whole total.
+        agent.all_plain = agent.is_uniform = False  # Finding out would take a pass over the whole total.
         agent.size += self._vectors.measure(new)[0] - self._vectors.measure(old)[0]
         agent.entries += count_entries(new) - count_entries(old)
         for resources, sign in ((new, 1), (old, -1)):
@@ -62,7 +62,8 @@ class Ledger:
         return unreserved
 
     def end_conversions(self, agent: Agent, total: Resources) -> None:
-        agent.total, agent.all_plain = total, all(map(is_plain, total.kinds()))
+        agent.total, agent.is_uniform = total, all(map(is_uniform, kinds := total.kinds()))
+        agent.all_plain = agent.is_uniform or all(map(is_plain, kinds))
         self.changed_agents.add(agent)
 
     # What is free

@@ -156,7 +156,7 @@ class Quotas:
                 most = vectors.beyond(most, siblings + it.guarantee) + it.guarantee
                 most = vectors.least(most, it.limit | vectors.unbounded & ~it.limited)
             most = vectors.beyond(most, vectors.pack_known(self.guarantee_sums.get(role.name, {})))
-        return vectors.fits(vectors.beyond(need, role.top.reserved), most)
+        return vectors.fits(need, most + role.top.reserved)
 
     def limiting(self, role: Role, need: Vector, *, beside_holds: bool = True) -> Role:
         """Return the lowest role whose limit leaves too little for this much, or else the root."""

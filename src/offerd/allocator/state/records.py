@@ -72,6 +72,7 @@ class Agent:
     entries: int = 0  # The length of `total`, as `count_entries` measures it.
     reserved_entries: dict[str, int] = field(default_factory=dict)  # The reserved ones, by top-level role.
     all_plain: bool = True
+    is_uniform: bool = True  # All is plain, and no disk is special, so vectors tell how many uniform slots fit.
     overdrawn: bool = False  # Its tasks use more than it has, as they may after it shrinks.
 
     # state/agent_queue.py
@@ -192,6 +193,7 @@ class Role(Branch):
     stale: dict["Role | ClientGroup", None] = field(default_factory=dict)  # The children to rate again.
     rescaled: list[float] = field(default_factory=list)  # The sum of fractions / share, over children with demand.
     unscaled: list[float] = field(default_factory=list)  # The sum of the other children's fractions.
+    is_discounted: bool = False  # Its children's demand has it rated at noticeably less than it has.
     newcomer: "Client | None" = None  # The client below it that was served last, if that had never launched.
 
     # state/ledger.py. These count the whole subtree.
@@ -362,6 +364,7 @@ class Request:
 
     # stages/feasibility.py
     need: Vector = 0  # One slot, for a quick first test. It may leave resources out.
+    is_uniform: bool = False  # `need` leaves nothing out, and any resources of those names will do.
     key: Hashable = None  # It is the same for requests that the same resources would answer next.
     anchor: Anchor | None = None  # Something that every matching agent has.
     generation: int = 0  # The fields below are valid while this equals `Feasibility.generation`.

@@ -6,7 +6,8 @@ fraction of their limit that tasks with one used, so that limits which are alway
 
 from collections.abc import Mapping
 from math import inf
-from typing import NamedTuple
+
+import msgspec
 
 from offerd.allocator.constants import FIRST_GUESS_INTERVALS, USUAL_DEVIATIONS
 from offerd.allocator.settings import AllocatorSettings
@@ -18,7 +19,7 @@ from offerd.model.roles import lineage
 FEW_RUNS = 3  # With fewer of its own, a client is judged by its role's history.
 
 
-class Remaining(NamedTuple):
+class Remaining(msgspec.Struct, order=True, gc=False):
     """What is left of a running task, in seconds."""
 
     seconds: float  # It is infinite for what is taken to be a service.
@@ -62,12 +63,12 @@ class RunTimes:
 
     def remaining(self, allocation: Allocation) -> Remaining:
         now, limit = self._time.now, allocation.time_limit
-        age, most = now - allocation.started, max(allocation.ends_by - now, 0.0)
+        age, most = now - allocation.started, allocation.ends_by - now if allocation.ends_by > now else 0.0
         history, unit = _history(allocation.client, limit)
         if history.count:
             mean, deviation = history.mean * unit, history.deviation * unit
             overrun = age - mean - USUAL_DEVIATIONS * deviation
-            if (seconds := max(mean - age, deviation)) >= 2 * overrun:
+            if (seconds := mean - age if mean - age > deviation else deviation) >= 2 * overrun:
                 return Remaining(seconds, deviation, False) if seconds < most else Remaining(most, 0.0, False)
         elif limit < inf:
             return Remaining(most, 0.0, False)
@@ -94,8 +95,10 @@ class RunTimes:
         if history.count < len(client.allocations):
             # The short tasks end first, so until many have ended, those that still run say more.
             size = request.need if request is not None else client.next_task
-            if (oldest := next((it for it in client.allocations if it.size == size), None)) is not None:
-                seconds = max(seconds, 4 * (self._time.now - oldest.started))
+            for oldest in client.allocations:
+                if oldest.size == size:
+                    seconds = max(seconds, 4 * (self._time.now - oldest.started))
+                    break
         return min(seconds, limit, maximum), bool(history.count) or limit < inf
 
 

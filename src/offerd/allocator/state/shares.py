@@ -1,5 +1,6 @@
 """How much of the cluster a framework or a role has: now, or averaged over time."""
 
+from functools import lru_cache
 from math import inf, isnan
 
 import structlog
@@ -13,6 +14,7 @@ from offerd.model.resources.algebra import to_float
 from offerd.model.services import Clock
 
 AGING_SECONDS_PER_CLIENT = 0.001  # Keeps the cost of following decay under a hundredth of a core.
+SIZES_REMEMBERED = 4096
 
 log = structlog.get_logger()
 
@@ -27,6 +29,7 @@ class Shares:
         self._checked_for: Vector = 0
         self._aged_at = -inf
         self._policy_failed = False
+        self.dominant = lru_cache(SIZES_REMEMBERED)(self._dominant)  # The same few sizes of task come again and again.
 
     def rescale(self, clients: int) -> bool:
         """Follow the cluster's size and the passing of time. Return True if every share must be computed again."""
@@ -69,7 +72,7 @@ class Shares:
             for name, (shift, scale) in zip(self._names, self._scale, strict=True)
         ]
 
-    def dominant(self, vector: Vector) -> tuple[float, int]:
+    def _dominant(self, vector: Vector) -> tuple[float, int]:
         """Return the largest fraction of the cluster that the vector has of any resource, and that lane's shift."""
         return max([((vector >> shift & LANE) * scale, shift) for shift, scale in self._scale], default=(0.0, 0))
 
@@ -109,6 +112,7 @@ class Shares:
         self.shifts = [self._vectors[name] for name in totals]
         self._scale = [(self._vectors[name], 1 / total) for name, total in totals.items()]
         self._checked_for = self._cluster.total
+        self.dominant.cache_clear()
         return True
 
     def _floats(self, vector: Vector) -> dict[str, float]:

@@ -19,6 +19,7 @@ class SlotSpec:
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
+        self.key = frozenset(resources.items())  # Equal for equal slots, and quicker to hash than `resources`.
         self._exact = resources.filter(lambda kind: kind.reserved or not is_interchangeable(kind))
         loose = resources - self._exact
         scalars = {kind.name: amount for kind, amount in loose.scalars.items()}
@@ -30,6 +31,7 @@ class SlotSpec:
         if fraction or (self._ports and count_members(resources, PORTS.name)):
             raise InvalidError("give 'ports' either as ranges or as a whole number")
 
+        self.is_amounts = not (self._exact or self._members or self._ports)  # Any cpus, mem and so on will do.
         self.quantities = Counter(scalars)  # Without ports, and without shared volumes, which are never used up.
         self._by_name = Counter(scalars)  # What the interchangeable kinds of each name must add up to.
         for kind, amount in self._exact.scalars.items():

@@ -16,10 +16,11 @@ TICKS_PER_INTERVAL = 50
 class CachedClock:
     """The monotonic time as of the start of the call or slice at hand, so that all of it sees one time."""
 
-    __slots__ = ("clock", "now")
+    __slots__ = ("clock", "due_at", "now")
 
     def __init__(self, clock: Clock) -> None:
         self.clock, self.now = clock, 0.0
+        self.due_at = inf  # No timetable has an item before then. They lower it, and the loop raises it.
 
     def read(self) -> float:
         self.now = self.clock.monotonic()
@@ -29,7 +30,8 @@ class CachedClock:
 class Timetable(Generic[T]):
     """Items by the time at which they fall due. Times are rounded up to ticks, so that many share one wake-up."""
 
-    def __init__(self, interval: float) -> None:
+    def __init__(self, time: CachedClock, interval: float) -> None:
+        self._time = time
         self._tick = min(interval / TICKS_PER_INTERVAL, LONGEST_TICK)
         self._items: dict[float, dict[T, None]] = {}
         self._times: list[float] = []  # A heap. It may hold times whose items were all discarded.
@@ -40,6 +42,8 @@ class Timetable(Generic[T]):
         if (items := self._items.get(when)) is None:
             items = self._items[when] = {}
             heappush(self._times, when)
+            if when < self._time.due_at:
+                self._time.due_at = when
         items[item] = None
         return when
 

@@ -23,6 +23,11 @@ def is_plain(kind: Kind) -> bool:
     return not (kind.reserved or kind.revocable)
 
 
+def is_uniform(kind: Kind) -> bool:
+    """Whether a vector says all about the kind: it is the one ordinary kind of its name."""
+    return not (kind.reserved or kind.revocable or kind.has_disk_info)
+
+
 class Vectors(dict[str, int]):
     """The shift of each name, and the arithmetic on vectors. Indexing gives a new name a lane for good."""
 
@@ -44,7 +49,7 @@ class Vectors(dict[str, int]):
 
     def pack_known(self, quantities: Quantities) -> Vector:
         """Pack without the names that no agent or quota has, so that a framework cannot create lanes."""
-        return sum(amount << self[name] for name, amount in quantities.items() if name in self)
+        return sum([amount << self[name] for name, amount in quantities.items() if name in self])
 
     def unpack(self, vector: Vector) -> dict[str, int]:
         return {name: amount for name, shift in self.items() if (amount := vector >> shift & LANE)}
@@ -68,6 +73,10 @@ class Vectors(dict[str, int]):
     def fits(self, wanted: Vector, within: Vector) -> bool:
         guards = self.guards
         return (within | guards) - wanted & guards == guards
+
+    def times(self, wanted: Vector, within: Vector) -> int:
+        """Return how many times `wanted` fits. It must not be zero."""
+        return min([(within >> it & LANE) // amount for it in self.values() if (amount := wanted >> it & LANE)])
 
     def beyond(self, amount: Vector, mark: Vector) -> Vector:
         """Return how far `amount` exceeds `mark` in each lane, or zero where it does not."""
