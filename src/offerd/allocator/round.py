@@ -100,13 +100,11 @@ class Rounds:
             round.cost += PICK_COST + agent.entries // ENTRIES_PER_COST
             round.claimants |= busy | next_idle | round.waiting
 
-            client, by_guarantee = self._order.first(
-                busy | next_idle, round.no_guarantee, round.had_part, round.waiting
-            )
+            client, by_guarantee = self._order.first(busy | next_idle, round.no_guarantee, round.had_part, round.demand)
             was_passed_over = next_idle and client.mask != next_idle
             if was_passed_over and self._idle_turns.passed_over(agent, next_idle).role.is_in_tree:
                 # The idle client counted as demand, which lowered its parent's share, so ask again without it.
-                client, by_guarantee = self._order.first(busy, round.no_guarantee, round.had_part, round.waiting)
+                client, by_guarantee = self._order.first(busy, round.no_guarantee, round.had_part, round.demand)
             if round.requesters & client.role.own.mask:
                 self._serve_role(round, client, by_guarantee, busy | next_idle, next_idle)
             else:

@@ -11,7 +11,7 @@ import msgspec
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
-from offerd.allocator.state.records import Agent, Allocation, Grant, HeldAgent, Hold, Lack, Request, Role
+from offerd.allocator.state.records import Agent, Allocation, Grant, HeldAgent, Hold, Lack, Offer, Request, Role
 from offerd.allocator.state.run_times import Remaining
 from offerd.allocator.state.structures.vectors import Vector
 from offerd.model.resources.algebra import Resources
@@ -43,6 +43,14 @@ class Forecaster:
         """Return how many slots the agent would have if it were empty, beside the holds that come first."""
         return self._count(request, agent, agent.size, None)
 
+    def can_gather(self, need: Vector, agent: Agent) -> bool:
+        """Whether the grants that a hold for one such slot could wait for are enough. `_ends` says which those are."""
+        fits, size = self._vectors.fits, agent.free_size
+        for grant in (*agent.offers, *agent.allocations):
+            if grant.lent or not fits(need, grant.size) or isinstance(grant, Offer):
+                size += grant.size
+        return fits(need, size)
+
     def forecast(self, request: Request, agent: Agent, held: HeldAgent) -> bool:
         """Fill in what `held` waits for. Return False if it is in vain, as a single slot's wait for a service is."""
         now, need, fits = self._time.now, request.need * held.slots, self._vectors.fits
@@ -58,7 +66,7 @@ class Forecaster:
                 return False
         if ends and ends[-1].wait == inf and not request.is_gang:
             return False
-        held.forecast_at = now
+        held.forecast_at, held.changes = now, agent.changes
         held.blockers = [end.grant for end in ends]
         held.lacking = self._vectors.beyond(need, agent.free_size)
         held.lack = Lack.NOTHING if not ends else Lack.TASKS if ends[-1].remaining is not _AT_ONCE else Lack.LOANS

@@ -4,8 +4,10 @@ A hold counts toward its role's share, so a role gets holds until it is not ahea
 that exist may also move to the agent. All of this follows offers, and so costs nothing while nothing changes.
 """
 
-from collections.abc import Hashable, Iterable
-from operator import attrgetter
+from collections.abc import Hashable, Iterable, Iterator
+from heapq import merge
+from itertools import groupby
+from operator import attrgetter, itemgetter
 
 from offerd.allocator.constants import HOLD_PAUSE_SECONDS
 from offerd.allocator.holds.keeping import Holds
@@ -56,7 +58,7 @@ class HoldGranter:
         ):
             return True
         # In a tree, those who turned out to have no use for the agent counted as demand when the winner was picked.
-        if without(waiting ^ round.waiting, self._stages.sorter.flat | winner.mask):
+        if without(waiting ^ round.waiting, self._stages.sorter.flat | round.passed_over | winner.mask):
             return True
         for hold in round.agent.holds:
             if hold.request is not answered and self._index.ends_in_time(hold, winner, answered):
@@ -93,7 +95,6 @@ class HoldGranter:
 
     def _move_holds(self, round: Round, winner: Client, answered: Request | None) -> bool:
         holds, index, agent = self._holds, self._index, round.agent
-        dominant = self._state.shares.dominant
         for scope in list(holds.more_room):
             awaiting = index.without_agents.get(scope, ())
             hold = next((it for it in awaiting if not self._stages.cut.lacking_to_hold(it.request, it)), None)
@@ -107,12 +108,9 @@ class HoldGranter:
         if round.has_moved_holds:
             return False
         # A slot that is free here goes to the largest hold that can use it, which lets go of another agent in exchange.
-        fitting = self._state.requests.requesters(agent) | self._state.minimums.requesters(agent)
-        holders = self._clients.members(fitting & index.requests.mask)
-        requests = [it for client in holders for it in index.requests.by_client[client]]
-        for request in sorted(requests, key=lambda it: (-dominant(it.need)[0], next(iter(it.holds)).serial)):
+        for request in self._movable(agent, answered):
             round.cost += 1
-            if self._vectors.fits(request.need, agent.free_size) and self._may_move(request, winner, answered):
+            if self._may_move(request, winner, answered):
                 furthest = max(request.holds, key=attrgetter("lack", "ready_at"))
                 if holds.improve(furthest, agent, free_only=True):
                     return True
@@ -120,6 +118,20 @@ class HoldGranter:
         round.has_moved_holds = True
         index.all.move_to_end(hold := next(iter(index.all)))
         return self._may_move(hold.request, winner, answered) and holds.improve(hold, agent)
+
+    def _movable(self, agent: Agent, answered: Request | None) -> Iterator[Request]:
+        """Yield the requests with a hold and a slot that fits what is free: largest slot first, then oldest hold."""
+        dominant, fits, by_size = self._state.shares.dominant, self._vectors.fits, self._index.by_size
+        least = dominant(answered.need * answered.at_once if answered else 0)[0]
+        sizes = [
+            (-dominant(need)[0], need, size)
+            for need, size in by_size
+            if fits(need, agent.free_size) and dominant(size)[0] >= least
+        ]
+        for _, equals in groupby(sorted(sizes), itemgetter(0)):
+            for hold in merge(*[by_size[it[1:]] for it in equals], key=attrgetter("serial")):
+                if hold is next(iter(hold.request.holds)):
+                    yield hold.request
 
     def _may_move(self, request: Request, winner: Client, answered: Request | None) -> bool:
         """A hold does not take the room of a larger answer, which would have to wait longer for the next."""
@@ -136,7 +148,7 @@ class HoldGranter:
         passed[level_won] = without(passed.get(level_won, 0), winner.mask)
         while among := round.waiting:
             round.cost += ATTEMPT_COST
-            client, by_guarantee = order.first(among | winner.mask, round.no_guarantee, round.had_part, round.waiting)
+            client, by_guarantee = order.first(among | winner.mask, round.no_guarantee, round.had_part, round.demand)
             if by_guarantee and client.role is not winner.role and self._has_its_guarantee(round, client):
                 continue
             if (pick := order.by_priority(client, among | winner.mask, passed)) is None:
@@ -150,8 +162,14 @@ class HoldGranter:
             if client.role.own in self._state.requests.priorities:
                 passed[level] = passed.get(level, 0) | client.mask
             else:
-                round.waiting = without(among, client.mask)
+                self._pass_over(round, client)
         return False
+
+    def _pass_over(self, round: Round, client: Client) -> None:
+        """To take its demand away would have its parents rated twice, and mostly changes nothing."""
+        round.waiting = without(round.waiting, client.mask)
+        if not self._stages.sorter.is_discounted(client.role):
+            round.passed_over |= client.mask
 
     def _for_the_first(self, round: Round, winner: Client, answered: Request | None) -> bool:
         """Give one hold to a client that is behind the winner, if the winner is not short of resources itself.
@@ -166,7 +184,7 @@ class HoldGranter:
             is_content = answered.search is not None and not waits and not self._index.all
         if not (among and is_content):
             return False
-        client = self._order.first(among, others=round.waiting)[0]
+        client = self._order.first(among, others=round.demand)[0]
         if not self._was_served_lately(client) and self._attempt(round, client, None, winner):
             return True
         round.waiting = without(round.waiting, client.mask)
@@ -210,8 +228,11 @@ class HoldGranter:
         requests: Iterable[Request] = state.requests.open.by_client.get(client, ())
         if client.mask & self._clients.offerable:
             requests = [*requests, *state.minimums.open.by_client.get(client, ())]
+        has_quota = client.role.quota_path or state.quotas.guarantee_sums  # It may then hold quota without the agent.
         for request in requests:
             if request.search is not None or priority not in (None, request.priority):
+                is_refused = False
+            elif not (has_quota or request.is_gang or self._can_gather(round, request.need)):
                 is_refused = False
             elif request.key not in tried and self._may_have_another(request):
                 tried[request.key] = request
@@ -224,6 +245,11 @@ class HoldGranter:
             elif all(state.quotas.limiting(client.role, it.need * it.at_once).parent is not None for it in possible):
                 self._clients.capped |= client.mask
         return False
+
+    def _can_gather(self, round: Round, need: Vector) -> bool:
+        if (known := round.can_gather.get(need)) is None:
+            known = round.can_gather[need] = self._holds.forecaster.can_gather(need, round.agent)
+        return known
 
     def _may_have_another(self, request: Request) -> bool:
         client, now, state = request.client, self._state.time.now, self._state
@@ -287,6 +313,8 @@ class HoldGranter:
         if request.is_gang:
             plan = self._plan(round, request) if forecaster.capacity(request, agent) else None
             return None if plan is None else (plan, None)
+        if not self._can_gather(round, request.need):
+            return None
         # With many roles, many ask for the same slot, and what was in vain for one is so for the rest.
         case = request.slot.key, request.preemptible, *self._index.binding(agent, request.client, request)
         if agent.all_plain and case in round.in_vain:

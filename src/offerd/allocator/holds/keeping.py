@@ -143,10 +143,21 @@ class Holds:
                 exempt |= self._short_enough(hold, left)
             if without(left, exempt):
                 rest = self._stages.cut.size_beside([hold], agent)
-                left &= exempt | state.requests.requesters(agent, rest)
+                admitted = left & (exempt | state.requests.requesters(agent, rest))
+                hold.agents[agent].kept_out |= left ^ admitted
+                left = admitted
         if left != requesters:
             self.kept_out(agent)
         return left
+
+    def keeps_out(self, request: Request, agent: Agent) -> bool:
+        """Whether the agent's holds leave too little for one slot of the request."""
+        binding = self._index.binding(agent, request.client, request)
+        if not binding or self._state.vectors.fits(request.need, self._stages.cut.size_beside(binding, agent)):
+            return False
+        if not request.is_gang:
+            self.kept_out(agent)
+        return True
 
     def kept_out(self, agent: Agent) -> None:
         """Somebody could have used what is held on the agent, so its holds count toward their roles' shares."""
@@ -156,10 +167,10 @@ class Holds:
     # Following the agents
 
     def update(self, agent: Agent) -> None:
-        """Forecast the agent's holds again, after a change in what is free there."""
+        """Forecast the agent's holds again if it has changed. Which of two holds binds the other changes with time."""
         for hold in agent.holds[:]:
             held = hold.agents[agent]
-            is_current = not held.lack and agent.free_size == agent.size and len(agent.holds) == 1
+            is_current = held.changes == agent.changes and (len(agent.holds) == 1 or held.forecast_at == self._time.now)
             if (is_current or self._refresh(hold, [agent])) and (when := held.closed_until) > self._time.now:
                 self._state.queue.wake(agent, when)
 
@@ -287,11 +298,12 @@ class Holds:
                 self.give_up(hold)
             return
         # With a later start, or a shorter guess, those whom it has kept out may end in time.
-        if hold.open_until > self._time.now and self._may_backfill(hold):
+        if hold.open_until > self._time.now and (backfillers := self._may_backfill(hold)):
             if scope is not None:
                 state.quotas.note_more_room(request.client.role)
-            for agent in hold.agents:
-                if agent.free:
+            for agent, held in hold.agents.items():
+                if held.kept_out & backfillers and agent.free:
+                    held.kept_out = 0
                     state.queue.mark_dirty(agent)
         self._schedule(hold)
 
@@ -306,9 +318,9 @@ class Holds:
             self.more_room[scope] = None
         return short
 
-    def _may_backfill(self, hold: Hold) -> bool:
+    def _may_backfill(self, hold: Hold) -> int:
         clients = self._state.clients
-        return bool(clients.offerable or self._short_enough(hold, clients.requesting))
+        return clients.offerable | self._short_enough(hold, without(clients.requesting, clients.offerable))
 
     def _short_enough(self, hold: Hold, requesters: int) -> int:
         guesses = self._state.guesses

@@ -202,9 +202,9 @@ class Matcher:
         request.spread_most = inf
 
     def _scan(self, request: Request, may_go_on: Callable[[], bool]) -> Iterator[Agent | None]:
-        awaits_answer, per_step = self._queue.awaits_answer, request.most_agents(SCAN_SLICE)
+        per_step = request.most_agents(SCAN_SLICE)
         for number, agent in enumerate(self._stages.packing.candidates(request) if may_go_on() else (), 1):
-            if agent is not None and request.admits(agent) and not awaits_answer(agent):
+            if agent is not None and self._is_worth_a_look(request, agent):
                 yield agent
             elif number % per_step:
                 continue
@@ -212,6 +212,11 @@ class Matcher:
                 yield None
             if not may_go_on():
                 return
+
+    def _is_worth_a_look(self, request: Request, agent: Agent) -> bool:
+        if not request.admits(agent) or self._queue.awaits_answer(agent):
+            return False
+        return not agent.holds or request.preemptible or not self._holds.keeps_out(request, agent)
 
     def _end_search(self, request: Request) -> None:
         request.search = None

@@ -33,6 +33,7 @@ class HoldIndex:
         self._serials = count()
         self.all: OrderedDict[Hold, None] = OrderedDict()
         self.requests = RequestSet()  # Those with a hold.
+        self.by_size: dict[tuple[Vector, Vector], dict[Hold, None]] = {}  # By one slot and all slots, oldest first.
         self.without_agents: dict[Role, dict[Hold, None]] = {}  # By their `scope`.
         # How consumption will change when all holds with agents are answered: their slots, less their blockers.
         self.claims: dict[Role, Vector] = {}
@@ -45,7 +46,7 @@ class HoldIndex:
         hold = Hold(
             request, next(self._serials), self._time.now, need, need * request.at_once, account_of(request.client.role)
         )
-        self.all[hold] = None
+        self.all[hold] = self.by_size.setdefault((need, hold.size), {})[hold] = None
         self._link(hold)
         for role in request.client.role.path:
             role.promised += hold.size
@@ -54,7 +55,9 @@ class HoldIndex:
 
     def remove(self, hold: Hold) -> None:
         """The hold must have let go of its agents."""
-        del self.all[hold]
+        del self.all[hold], self.by_size[sizes := (hold.need, hold.size)][hold]
+        if not self.by_size[sizes]:
+            del self.by_size[sizes]
         self.clear_scope(hold)
         self._unlink(hold)
         for role in hold.request.client.role.path:
@@ -80,6 +83,7 @@ class HoldIndex:
 
     def set_slots(self, hold: Hold, agent: Agent, slots: int) -> None:
         """Zero lets the agent go."""
+        agent.changes += 1
         if not slots:
             self._count_claim(hold, hold.agents[agent], -1)
             self._set_returning(hold.agents[agent], {})
@@ -168,14 +172,17 @@ class HoldIndex:
     # Questions. `request` is None for a plain offer.
 
     def binding(self, agent: Agent, client: Client, request: Request | None) -> list[Hold]:
-        """Return the agent's holds that keep the client out."""
+        """Return the agent's holds that keep the client out. They note it, so that their reviews can let it in."""
         own, others = inf, []
         for hold in agent.holds:
             if hold.request is not request:
                 others.append(hold)
             elif hold.serial < own:
                 own = hold.serial
-        return others and [it for it in others if self._binds(it, client, request, own, agent)]
+        holds = others and [it for it in others if self._binds(it, client, request, own, agent)]
+        for hold in holds:
+            hold.agents[agent].kept_out |= client.mask
+        return holds
 
     def claims_against(self, client: Client, request: Request | None, agent: Agent) -> Counter[Role]:
         """Return the quota that is kept from the client on this agent, as a change in what roles consume."""

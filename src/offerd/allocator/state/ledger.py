@@ -70,6 +70,7 @@ class Ledger:
 
     def set_free(self, agent: Agent, free: Resources) -> None:
         agent.free = free
+        agent.changes += 1
         agent.free_size, agent.free_plain = self._vectors.measure(free)
 
     def recount_free(self, agent: Agent) -> None:
@@ -94,6 +95,7 @@ class Ledger:
             agent.free += taken
             agent.free_size += size
             agent.free_plain += plain_or_lent
+            agent.changes += 1
 
     def flush_released(self) -> None:
         """Free what `release` put off. Each addition copies all that is free, so long lists get one addition a turn."""
@@ -124,6 +126,7 @@ class Ledger:
             agent.free -= offer.taken
             agent.free_size -= offer.size
             agent.free_plain -= offer.plain + offer.lent
+        agent.changes += 1
         self._count(client, offer.size, offer.plain, 1)
         if offer.lent:
             self._count_loan(offer, 1)

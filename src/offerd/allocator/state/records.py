@@ -74,6 +74,7 @@ class Agent:
     all_plain: bool = True
     is_uniform: bool = True  # All is plain, and no disk is special, so vectors tell how many uniform slots fit.
     overdrawn: bool = False  # Its tasks use more than it has, as they may after it shrinks.
+    changes: int = 0  # Counts the changes to its grants, and in state/holds.py those to its holds.
 
     # state/agent_queue.py
     merge_until: float = inf  # Until then, what is free waits to be merged with an offer that is out. Or infinite.
@@ -456,9 +457,11 @@ class HeldAgent:
     closed_until: float = -inf  # Nothing is backfilled before then.
     claimed: Vector = 0  # The quota that its slots need.
     returning: dict[Allocation, Role] = field(default_factory=dict)  # The blockers whose quota it counts on.
+    kept_out: int = 0  # The clients that it has bound here, since a review last gave the agent a round.
 
     # holds/forecast.py
     forecast_at: float = -inf
+    changes: int = -1  # The agent's at that time.
     lack: Lack = Lack.TASKS
     blockers: Sequence[Grant] = ()  # The grants that must end, in the order in which they are expected to.
     lacking: Vector = 0  # The part of the slots that is not free.
@@ -519,12 +522,19 @@ class Round:
     refused_part: int = 0  # They have a filter against it, so it passes to their siblings.
 
     # holds/granting.py
-    waiting: int = 0  # They may want a hold here. In a role tree, they count as demand.
+    waiting: int = 0  # They may want a hold here.
+    passed_over: int = 0  # They got no hold here, but still count as demand.
     capped: int = 0  # They wait for their limit, which only their own top-level role can use up.
     passed_for_holds: dict[int, int] = field(default_factory=dict)  # Like `passed`.
+    can_gather: dict[Vector, bool] = field(default_factory=dict)  # By slot: whether smaller tasks add up to it.
     in_vain: set[Hashable] = field(default_factory=set)  # Slots that cannot be held, with the holds in their way.
     has_moved_holds: bool = False
     is_postponed: bool = False  # A gang's agents are still being chosen, so the agent needs another round.
+
+    @property
+    def demand(self) -> int:
+        """Those who count as demand in a role tree, even if they cannot be picked."""
+        return self.waiting | self.passed_over
 
 
 def by_role(grants: Collection[Grant]) -> dict[str, Resources]:
