@@ -74,6 +74,8 @@ class AllocationLoop:
             state.ledger.flush_released()
         if changes.frameworks.unsynced:
             changes.frameworks.sync_some()
+        if state.jobs:
+            state.jobs.step_all()
         if not self._stages.sorter.catch_up():
             return now
 
@@ -92,7 +94,7 @@ class AllocationLoop:
         self._lending.reclaim()
 
         is_busy = state.queue.is_busy or state.requests.searching.mask or commit.reopened or state.quotas.uncapped
-        return now if is_busy or changes.frameworks.unsynced else self._next_time()
+        return now if is_busy or state.jobs or self._rounds.paused or changes.frameworks.unsynced else self._next_time()
 
     def _fire_timers(self) -> None:
         state, activity = self._state, self._changes.activity
@@ -119,19 +121,21 @@ class AllocationLoop:
 
     def _run_rounds(self, deadline: float) -> None:
         queue, matcher, monotonic = self._state.queue, self._matcher, self._clock.monotonic
-        searching, run_round = self._state.requests.searching, self._rounds.run
+        searching, rounds = self._state.requests.searching, self._rounds
         budget = COST_PER_SLICE - self._holds.work()  # Some work on holds is done however many agents are dirty.
         to_send_at_once = self._stages.commit.unsent if self._state.settings.prompt else ()
         while budget > 0 and not to_send_at_once:
-            if searching.mask and not queue.dirty:
+            if rounds.paused:
+                budget -= rounds.resume(rounds.paused)
+            elif searching.mask and not queue.dirty:
                 budget -= matcher.search()
             elif (agent := queue.next_agent()) is not None:
-                budget -= run_round(agent)
+                budget -= rounds.run(agent)
             elif cost := self._holds.work():
                 budget -= cost
             else:
                 break
-            if monotonic() > deadline:
+            if rounds.paused or monotonic() > deadline:
                 break
 
     def _can_use_room(self, role: Role) -> bool:

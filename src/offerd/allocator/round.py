@@ -11,6 +11,7 @@ from math import inf
 from offerd.allocator.holds import HoldGranter, Holds
 from offerd.allocator.requests import Matcher
 from offerd.allocator.stages import Stages
+from offerd.allocator.stages.drf import MANY_CLIENTS
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
 from offerd.allocator.state.records import Agent, Client, Hold, Round
@@ -19,7 +20,6 @@ from offerd.model.resources.algebra import Resources
 # The *cost* of work is in units of one look at an agent that nobody wants. The loop limits the cost of a slice.
 PICK_COST = 4
 ENTRIES_PER_COST = 8
-MAX_ROUND_COST = 250 * PICK_COST
 # Between these counts of clients with a minimum of their own, the minimums are checked only once a pick has failed.
 FEW_MINIMUMS = 16  # Fewer are quicker to check beforehand than to put in order.
 MANY_MINIMUMS = 1000  # So are more, since each client that the agent does not suit would have to be rated again.
@@ -31,6 +31,7 @@ class Rounds:
         self._eligible, self._order, self._cut, self._commit = stages.eligible, stages.order, stages.cut, stages.commit
         self._idle_turns, self._delegation = stages.idle_turns, stages.delegation
         self._holds, self._granter, self._matcher, self._loans = holds, granter, matcher, stages.loans
+        self.paused: Round | None = None  # It goes on before any other begins.
 
     def run(self, agent: Agent) -> int:
         """Run a round on the agent, and return its cost."""
@@ -54,11 +55,29 @@ class Rounds:
             requesters = self._holds.not_kept_out(agent, requesters)
         cost = 1
         if takers or (requesters and not self._matcher.will_search(requesters)):
-            self._serve_clients(round := Round(agent, takers, requesters))
+            self._begin(round := Round(agent, takers, requesters))
+            self._serve_clients(round)
             cost = round.cost
         if agent.free:
             queue.mark_unwanted(agent)
         return cost
+
+    def resume(self, round: Round) -> int:
+        """Go on with the paused round, and return the cost. Whatever has let another client in has its own round."""
+        agent, clients, self.paused = round.agent, self._clients, None
+        if not agent.active:
+            return 1
+        if agent.changes != round.changes:
+            self._queue.mark_dirty(agent)
+            return 1
+        round.cost, present = 1, clients.offerable | clients.requesting
+        round.waiting &= present
+        round.capped &= present
+        round.passed_over &= present
+        round.claimants &= present
+        self._changed(round)
+        self._serve_clients(round)
+        return round.cost
 
     def _serve_holds(self, agent: Agent) -> None:
         """Answer the holds that lack nothing. Their place in fair order was settled when they were made."""
@@ -81,14 +100,16 @@ class Rounds:
         else:
             self._holds.give_up(hold)
 
-    def _serve_clients(self, round: Round) -> None:
-        agent, clients = round.agent, self._clients
-        unmatched, free = agent.unmatched, agent.free
+    def _begin(self, round: Round) -> None:
+        clients = self._clients
         if clients.requesting or clients.own_minimum:
-            self._granter.begin(round, agent.free_size)
+            self._granter.begin(round, round.agent.free_size)
         with_minimum = clients.own_minimum and (round.takers & clients.own_minimum).bit_count()
         if with_minimum and not FEW_MINIMUMS < with_minimum < MANY_MINIMUMS:
             self._drop_below_minimum(round)
+
+    def _serve_clients(self, round: Round) -> None:
+        agent, clients, free = round.agent, self._clients, round.agent.free
         while True:
             idle = round.takers & clients.idle
             busy = round.takers ^ idle | round.requesters
@@ -97,14 +118,18 @@ class Rounds:
                 if idle:
                     self._queue.wake(agent, agent.rationed_until)
                 return
-            round.cost += PICK_COST + agent.entries // ENTRIES_PER_COST
-            round.claimants |= busy | next_idle | round.waiting
+            round.cost += PICK_COST * (1 + len(agent.holds)) + agent.entries // ENTRIES_PER_COST
+            round.contenders = busy | next_idle
+            round.claimants |= round.contenders | round.waiting
+            if len(clients.by_index) >= MANY_CLIENTS and not self._order.is_ready(round):
+                break
 
-            client, by_guarantee = self._order.first(busy | next_idle, round.no_guarantee, round.had_part, round.demand)
+            client, by_guarantee = self._order.first_in(round, round.contenders)
             was_passed_over = next_idle and client.mask != next_idle
             if was_passed_over and self._idle_turns.passed_over(agent, next_idle).role.is_in_tree:
                 # The idle client counted as demand, which lowered its parent's share, so ask again without it.
-                client, by_guarantee = self._order.first(busy, round.no_guarantee, round.had_part, round.demand)
+                round.contenders = busy
+                client, by_guarantee = self._order.first_in(round, busy)
             if round.requesters & client.role.own.mask:
                 self._serve_role(round, client, by_guarantee, busy | next_idle, next_idle)
             else:
@@ -112,12 +137,13 @@ class Rounds:
 
             if not agent.free:
                 return
-            # With thousands of clients or reservations, a round that has made progress leaves the rest to a later one.
-            if round.is_postponed or (
-                round.cost > MAX_ROUND_COST and (agent.unmatched != unmatched or agent.free is not free)
-            ):
+            # With thousands of clients or reservations, a round that has made an offer leaves the rest to a later one.
+            if round.is_postponed or (round.is_long and agent.free is not free):
                 self._queue.mark_dirty(agent)
                 return
+            if round.is_long:
+                break
+        self.paused, round.changes = round, agent.changes
 
     def _serve_role(self, round: Round, first: Client, by_guarantee: bool, among: int, next_idle: int) -> None:
         """Serve the client that was picked, unless another of its role has a request of higher priority."""

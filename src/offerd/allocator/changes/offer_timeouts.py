@@ -91,10 +91,12 @@ class OfferTimeouts:
         self._granter.begin(round, agent.free_size + offer.size)
         round.waiting = without(round.waiting, client.framework.mask | clients.goes_last)
         while offer.open and self._granter.hold_for_those_ahead(round, client, None):
-            if not round.is_postponed:
+            if not (round.is_postponed or round.is_long):
                 break
-            round.is_postponed = False
+            round.is_postponed, round.cost = False, 1
             yield None
+            round.waiting &= clients.offerable | clients.requesting
+            round.passed_over &= clients.offerable | clients.requesting
         # A hold counts toward its owner's share, so the owner may not be ahead any more. It was when it got the hold.
         for hold in agent.holds:
             if hold.request.client.framework is not client.framework and self._granter.waits_for(hold, offer):
@@ -108,7 +110,7 @@ class OfferTimeouts:
                 round.minimum_checked |= with_minimum
                 seen |= eligible.below_own_minimum(agent, agent.free + offer.taken, with_minimum)
                 continue
-            if (rival := self._stages.order.first(rivals | client.mask)[0]) is client:
+            if (rival := self._stages.order.first(rivals | client.mask)) is client:
                 break
             if self._could_take(rival, offer, bool(rival.mask & takers)):
                 return True

@@ -6,7 +6,7 @@ that exist may also move to the agent. All of this follows offers, and so costs 
 
 from collections.abc import Hashable, Iterable, Iterator
 from heapq import merge
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter, itemgetter
 
 from offerd.allocator.constants import HOLD_PAUSE_SECONDS
@@ -22,6 +22,7 @@ from offerd.wire.steps import finish
 
 ATTEMPT_COST = 4  # Of considering one client, as round.py counts it.
 PLAN_STEP_COST = 100
+QUOTA_CHECKS_PER_ROUND = 500
 RETRY_SECONDS_PER_AGENT = 0.0002  # The pause after a plan has failed, which keeps those to a few hundredths of a core.
 
 
@@ -85,10 +86,10 @@ class HoldGranter:
         bound = (
             clients.requesting if state.roles.root.unmet_below else clients.requesting & state.quotas.with_quota.mask
         )
-        for client in clients.members(without(bound, clients.quota_checked)):
+        for client in islice(clients.members(without(bound, clients.quota_checked)), QUOTA_CHECKS_PER_ROUND):
             is_short = not self._stages.cut.has_quota_for(next(iter(state.requests.open.by_client[client])))
             clients.short_of_quota = switched(clients.short_of_quota, client.mask, is_short)
-        clients.quota_checked |= bound
+            clients.quota_checked |= client.mask
         return clients.short_of_quota & bound
 
     # Holds that exist
@@ -143,12 +144,16 @@ class HoldGranter:
     # New holds
 
     def hold_for_those_ahead(self, round: Round, winner: Client, answered: Request | None) -> bool:
+        """Return True if a hold was made, or if the round must pause or be postponed."""
         order, level_won = self._order, answered.priority if answered else 0
         passed = round.passed_for_holds
         passed[level_won] = without(passed.get(level_won, 0), winner.mask)
+        began = round.cost
         while among := round.waiting:
+            if round.is_long and round.cost > began:
+                return True
             round.cost += ATTEMPT_COST
-            client, by_guarantee = order.first(among | winner.mask, round.no_guarantee, round.had_part, round.demand)
+            client, by_guarantee = order.first_in(round, among | winner.mask)
             if by_guarantee and client.role is not winner.role and self._has_its_guarantee(round, client):
                 continue
             if (pick := order.by_priority(client, among | winner.mask, passed)) is None:
@@ -184,7 +189,7 @@ class HoldGranter:
             is_content = answered.search is not None and not waits and not self._index.all
         if not (among and is_content):
             return False
-        client = self._order.first(among, others=round.demand)[0]
+        client = self._order.first(among, round.demand)
         if not self._was_served_lately(client) and self._attempt(round, client, None, winner):
             return True
         round.waiting = without(round.waiting, client.mask)
@@ -236,6 +241,7 @@ class HoldGranter:
                 is_refused = False
             elif request.key not in tried and self._may_have_another(request):
                 tried[request.key] = request
+                round.cost += ATTEMPT_COST * (1 + len(round.agent.holds))
                 if self._hold(round, request, winner):
                     return True
         if is_refused:

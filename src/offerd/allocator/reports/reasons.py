@@ -186,8 +186,8 @@ class Reasons:
     def endless(self, tasks: Sequence[Allocation]) -> Reason:
         now, oldest = self._state.time.now, min(tasks, key=attrgetter("started"))
         frameworks = list({task.framework: None for task in (oldest, *tasks)})[:MAX_NAMED]
-        message = f"Tasks of {', '.join(f'framework {it.name!r}' for it in frameworks)} are in its way, have no time"
-        message += " limit, and nothing shows when they will end."
+        names = ", ".join(dict.fromkeys([f"framework {it.name!r}" for it in frameworks]))
+        message = f"Tasks of {names} are in its way, have no time limit, and nothing shows when they will end."
         message += f" The oldest has run for {format_time(now - oldest.started)}."
         remedy = "Ask for fewer or smaller tasks, add agents, or have those tasks ended or moved."
         return reason("no_end", message, remedy, frameworks=list(map(name_and_id, frameworks)))
@@ -320,7 +320,7 @@ class Reasons:
         among = clients.with_demand() | client.mask
         ahead: list[Reason] = []
         for _ in range(MAX_LOOKED_AT):
-            if len(ahead) == MAX_NAMED or (first := self._stages.order.first(among)[0]) is client:
+            if len(ahead) == MAX_NAMED or (first := self._stages.order.first(among)) is client:
                 break
             if not self._is_rival(first):
                 among ^= first.mask

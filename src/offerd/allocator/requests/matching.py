@@ -22,9 +22,11 @@ from offerd.model.errors import InvalidError
 from offerd.model.resources.algebra import NOTHING, Quantities, Resources
 from offerd.model.slots.fitting import SlotSpec
 from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
+from offerd.wire.steps import Job
 
 SCAN_SLICE = 64  # Agents that a search passes over in one go.
 SCAN_COST = 4  # The cost of that, as round.py counts it. Each constraint adds ten times as much.
+RESTARTS_PER_STEP = 250
 MAX_MINIMUMS = 8  # Of a framework's alternative minimum offers, the first so many can get holds.
 
 
@@ -104,11 +106,15 @@ class Matcher:
 
     def restart_searches(self) -> None:
         """Begin again after a change of quota or attributes. Holds that are still allowed come back at once."""
-        for hold in list(self._state.holds.all):
-            self._holds.drop(hold)
-        for requests in list(self._index.open.by_client.values()):
-            for request in list(requests):
+        self._state.jobs.start(self, self._restart())
+
+    def _restart(self) -> Job:
+        for number, request in enumerate([*self._state.minimums.open, *self._index.open], 1):
+            self._holds.drop_all([request])
+            if request in self._index.open:
                 self.open(request)
+            if not number % RESTARTS_PER_STEP:
+                yield None
 
     def agents_changed(self) -> None:
         """Agents have changed, or who may have them, so a request that could never fit may fit now."""
@@ -120,10 +126,9 @@ class Matcher:
         self._departures += 1
         if self._departures > len(self._agents.by_id):
             self._departures = 0
-            for requests in self._index.open.by_client.values():
-                for request in requests:
-                    if request.found:
-                        request.found.keep_only(lambda agent: agent.active)
+            for request in self._index.open:
+                if request.found:
+                    request.found.keep_only(lambda agent: agent.active)
 
     def _cancel(self, request: Request) -> None:
         request.replaced = True
@@ -142,7 +147,7 @@ class Matcher:
     def search(self) -> int:
         """Take the search of the first client in order one agent further. Return the cost of that."""
         order = self._stages.order
-        first = order.first(self._searching.mask)[0]
+        first = order.first(self._searching.mask, self._stages.sorter.listed & self._index.open.mask)
         client = (order.by_priority(first, self._searching.mask, {}) or (first, 0))[0]
         requests = self._searching.by_client[client]
         request = (

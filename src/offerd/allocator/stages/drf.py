@@ -67,6 +67,11 @@ class DRFSorter:
         client: Client = self._choose(node.queue, among, self._random_frameworks)
         return client
 
+    def is_ready(self, with_demand: int) -> bool:
+        """Whether `first` would have few clients to rate. If not, they are left to `catch_up`."""
+        self._list(with_demand)
+        return len(self._to_rate) <= RATINGS_PER_TURN
+
     def is_discounted(self, role: Role) -> bool:
         """Whether a child with little has a parent on the role's path rated at noticeably less than it really has."""
         return any([it.is_discounted for it in role.path if it.children])
@@ -152,6 +157,14 @@ class DRFSorter:
         self._rescale()
         if self._roles.reshaped:
             self._update_reshaped_roles()
+        self._list(with_demand)
+        if self._to_rate:
+            self._mark_changed()
+        if self._roles.root.stale:
+            self._fullness = None
+            self._rate_children(self._roles.root)
+
+    def _list(self, with_demand: int) -> None:
         # Flat clients stay listed when they have no demand, until skipping them has cost more than to remove them.
         listed = with_demand | self.listed & self.flat
         skipped = self._skipped
@@ -161,11 +174,6 @@ class DRFSorter:
             for client in self._clients.members(listed ^ self.listed):
                 self._to_rate[client] = None
             self.listed = listed
-        if self._to_rate:
-            self._mark_changed()
-        if self._roles.root.stale:
-            self._fullness = None
-            self._rate_children(self._roles.root)
 
     def _mark_changed(self) -> None:
         for client in self._to_rate:

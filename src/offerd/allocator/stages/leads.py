@@ -10,10 +10,11 @@ the largest answers, or while holds show that it is contested. Other differences
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
-from math import copysign
-from typing import NamedTuple
+from math import copysign, inf
+from typing import NamedTuple, TypeAlias
 
 from offerd.allocator.constants import (
     LEAD_RANGE,
@@ -26,6 +27,10 @@ from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
 from offerd.allocator.state.records import Client, Node, Role
 from offerd.allocator.state.structures.vectors import LANE, Vector
+from offerd.wire.steps import Job, Steps
+
+NODES_PER_STEP = 500
+SECONDS_PER_CLIENT = 0.001  # The pause after a count, which keeps counts to a few hundredths of a core.
 
 
 class _Answer(NamedTuple):
@@ -35,6 +40,9 @@ class _Answer(NamedTuple):
     seconds: float  # How long such tasks run.
 
 
+_Answers: TypeAlias = dict[Node, _Answer]
+
+
 class Leads:
     def __init__(self, state: State) -> None:
         self._state, self._clients = state, state.clients
@@ -42,42 +50,48 @@ class Leads:
         self._is_used = not (settings.fair_share_half_life or settings.policy)  # Those replace the order by shares.
         self._counted_at = self.next_time = 0.0
         self._biased: set[Node] = set()
+        self._nodes = 0  # Seen so far in this count.
 
     def count(self) -> None:
         """Count the time since the last call, if it is past `next_time`. Call this before shares change."""
-        state, clients, now = self._state, self._clients, self._state.time.now
-        seconds, self._counted_at = now - self._counted_at, now
-        usual, biased = 0.0, set[Node]()
-        if self._is_used and (clients.requesting or state.minimums.open.mask):
-            siblings, largest, usual = self._waiting()
-            for (_, shift), answers in siblings.items():
-                if len(answers) > 1:
-                    biased.update(
-                        own := [node for node in answers if answers[node] == largest[node] and node not in biased]
-                    )
-                    self._count_among(answers, own, shift, seconds, usual)
-        for node in self._biased - biased:
-            self._set_bias(node, 0.0)
-        self._biased = biased
-        clients.reconsider_holds()
-        self.next_time = now + max(state.settings.allocation_interval, usual / LEAD_SAMPLES_PER_RUN)
+        self.next_time, self._nodes = inf, 0
+        self._state.jobs.start(self, self._count())
 
     def forget(self, *nodes: Node) -> None:
         self._biased.difference_update(nodes)
 
-    def _waiting(self) -> tuple[dict[tuple[Node, int], dict[Node, _Answer]], dict[Node, _Answer], float]:
+    def _count(self) -> Job:
+        state, clients, now = self._state, self._clients, self._state.time.now
+        seconds, self._counted_at = now - self._counted_at, now
+        usual, waiting = 0.0, 0
+        biased: set[Node] = set()
+        if self._is_used and (clients.requesting or state.minimums.open.mask):
+            waiting = clients.requesting | without(clients.offerable, clients.idle) & clients.wanting
+            siblings, largest, usual = yield from self._waiting(waiting)
+            for (_, shift), answers in siblings.items():
+                if len(answers) > 1:
+                    biased.update(own := [it for it in answers if answers[it] == largest[it] and it not in biased])
+                    yield from self._count_among(answers, own, shift, seconds, usual)
+        for node in self._biased - biased:
+            self._set_bias(node, 0.0)
+        self._biased = biased
+        clients.reconsider_holds()
+        pause = max(state.settings.allocation_interval, waiting.bit_count() * SECONDS_PER_CLIENT)
+        self.next_time = now + max(pause, usual / LEAD_SAMPLES_PER_RUN)
+
+    def _waiting(self, mask: int) -> Steps[tuple[dict[tuple[Node, int], _Answers], _Answers, float]]:
         """Return the nodes that wait, by their parent and the lane of what they wait for most.
 
         Also return the largest answer of each node, and how long their tasks run on average.
         """
         state, clients = self._state, self._clients
-        siblings = defaultdict[tuple[Node, int], dict[Node, _Answer]](dict)
-        largest, run_times = dict[Node, _Answer](), list[float]()
-        waiting = clients.requesting | without(clients.offerable, clients.idle) & clients.wanting
+        siblings = defaultdict[tuple[Node, int], _Answers](dict)
+        largest, run_times = _Answers(), list[float]()
         most_wanted = cache(self._most_wanted)
-        for client in clients.members(waiting):
+        for client in list(clients.members(mask)):
+            yield from self._pace()
             role, size = client.role, self._largest_answer(client)
-            if not (size or client.mask & clients.offerable):
+            if not (size or client.mask & clients.offerable) or client not in role.own.clients:
                 continue
             answer = _Answer(state.shares.dominant(size)[0], role.usual_seconds)
             shift = most_wanted(size or client.next_task)
@@ -95,6 +109,11 @@ class Leads:
                     break  # It is the role's own limit that keeps it waiting, and not its siblings.
         return siblings, largest, sum(run_times) / (len(run_times) or 1)
 
+    def _pace(self) -> Sequence[None]:
+        """Count one node. Return a pause after every so many."""
+        self._nodes += 1
+        return () if self._nodes % NODES_PER_STEP else (None,)
+
     def _most_wanted(self, size: Vector) -> int:
         """Return the lane of which this takes the largest part, weighted by how full the cluster is of it."""
         total, granted = self._state.totals.total, self._state.roles.root.granted
@@ -109,18 +128,18 @@ class Leads:
         sizes = {it.need * it.at_once for it in requests if not (it.infeasible or state.holds.waits_for_service(it))}
         return max(sizes, key=state.shares.dominant, default=0)
 
-    def _count_among(
-        self, answers: dict[Node, _Answer], own: list[Node], shift: int, seconds: float, usual: float
-    ) -> None:
+    def _count_among(self, answers: _Answers, own: list[Node], shift: int, seconds: float, usual: float) -> Job:
         """Compare the siblings that wait for one resource. Only the leads of `own` follow from this comparison."""
         dominant, interval = self._state.shares.dominant, self._state.settings.allocation_interval
         # As in H-DRF, a parent is not charged here for what its children have of other resources.
-        shares = {
-            node: dominant(node.granted & LANE << shift if _is_parent(node) else node.granted)[0] for node in answers
-        }
+        shares = {}
+        for node in answers:
+            yield from self._pace()
+            shares[node] = dominant(node.granted & LANE << shift if _is_parent(node) else node.granted)[0]
         level = sum(shares.values()) / sum(node.weight for node in answers)
         widest = LEAD_RANGE * max(answer.share / node.weight for node, answer in answers.items())
         for node in own:
+            yield from self._pace()
             answer = answers[node]
             step, difference = answer.share / node.weight, shares[node] / node.weight - level
             if not step:

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from offerd.allocator.stages.drf import DRFSorter
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
-from offerd.allocator.state.records import Client
+from offerd.allocator.state.records import Client, Round
 
 
 class OrderStage:
@@ -24,25 +24,40 @@ class OrderStage:
         self._clients, self._sorter, self._priorities = state.clients, sorter, state.requests.priorities
         self._below_guarantee, self._at_limit = state.quotas.below_guarantee, state.quotas.at_limit
 
-    def first(self, among: int, no_guarantee: int = 0, had_part: int = 0, others: int = 0) -> tuple[Client, bool]:
-        """Return the first client of `among`, and whether it is first because of an unmet guarantee.
+    def first(self, among: int, others: int = 0) -> Client:
+        """Return the first client of `among`. `others` cannot be chosen, but count as demand in a role tree."""
+        among, with_demand, _ = self._earliest_class(among, others, 0, 0)
+        return self._sorter.first(among, with_demand)
+
+    def first_in(self, round: Round, among: int) -> tuple[Client, bool]:
+        """Return who is first of `among` in that round, and whether that is because of an unmet guarantee."""
+        among, with_demand, by_guarantee = self._earliest_class(among, round.demand, round.no_guarantee, round.had_part)
+        return self._sorter.first(among, with_demand), by_guarantee
+
+    def is_ready(self, round: Round) -> bool:
+        """Whether the round's next pick is quick. If it is not, the sorter must first catch up."""
+        if (demand := round.demand).bit_count() == 1:
+            return True
+        return self._sorter.is_ready(self._earliest_class(round.contenders, demand, round.no_guarantee, 0)[1])
+
+    def _earliest_class(self, among: int, others: int, no_guarantee: int, had_part: int) -> tuple[int, int, bool]:
+        """Return those of `among` in the earliest class, all who have demand, and whether it is the first class.
 
         `no_guarantee`: clients whose guarantee does not count here.
         `had_part`: clients that had their part of a parent's guarantee, and so let their siblings have theirs first.
-        `others`: clients that cannot be chosen, but count as demand, which affects shares in a role tree.
         """
         clients, at_limit = self._clients, self._at_limit.mask
         if clients.goes_last:
             among = without(among, clients.goes_last) or among
+            others = without(others, without(clients.goes_last, clients.requesting))
         below_limit = without(among, at_limit) if at_limit else among
         if clients.requesting or others:
             # A flat client's demand changes no share, so leaving it in the sorter's queues only saves time.
             others = without(others, at_limit) | clients.requesting & self._sorter.flat
         if self._below_guarantee.mask and (guaranteed := without(among & self._below_guarantee.mask, no_guarantee)):
-            with_demand = below_limit | guaranteed | others
-            return self._sorter.first(without(guaranteed, had_part) or guaranteed, with_demand), True
+            return without(guaranteed, had_part) or guaranteed, below_limit | guaranteed | others, True
         among = below_limit or among
-        return self._sorter.first(among, among | others), False
+        return among, among | others, False
 
     def by_priority(
         self, first: Client, among: int, passed: Mapping[int, int], takers: int = 0
@@ -58,5 +73,5 @@ class OrderStage:
         for level in sorted([0, *levels], reverse=True):
             mask = without(among & levels[level].mask if level else among, passed.get(level, 0))
             if mask := mask if level else mask | takers:
-                return self.first(mask, others=self._sorter.listed)[0], level
+                return self.first(mask, self._sorter.listed), level
         return None

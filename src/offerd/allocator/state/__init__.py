@@ -16,6 +16,7 @@ from offerd.allocator.state.records import ClusterTotals
 from offerd.allocator.state.roles import RoleTree
 from offerd.allocator.state.run_times import RunTimes
 from offerd.allocator.state.shares import Shares
+from offerd.allocator.state.structures.jobs import Jobs
 from offerd.allocator.state.structures.timetable import CachedClock
 from offerd.allocator.state.structures.vectors import Vectors
 from offerd.model.services import Clock
@@ -25,6 +26,7 @@ class State:
     def __init__(self, settings: AllocatorSettings, clock: Clock) -> None:
         self.settings = settings
         self.time = CachedClock(clock)
+        self.jobs = Jobs()
         self.vectors = Vectors()
         self.totals = ClusterTotals()
         self.roles = RoleTree()

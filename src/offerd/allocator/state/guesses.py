@@ -1,5 +1,6 @@
 """Requesting clients by how soon their next task may end, so that a held agent meets only those that may backfill."""
 
+from itertools import islice
 from math import floor, inf, log2
 
 from offerd.allocator.state.clients import Clients, switched, without
@@ -7,6 +8,7 @@ from offerd.allocator.state.indexes import RequestIndex
 from offerd.allocator.state.run_times import RunTimes
 
 LEVELS_PER_DOUBLING = 4
+MOST_EXAMINED = 200  # By one question. The other clients that it would have to look at are taken to end in time.
 
 
 class GuessIndex:
@@ -26,7 +28,7 @@ class GuessIndex:
         """Return the clients whose next task may be expected to end in that time, and perhaps a few more."""
         if seconds == inf:
             return among
-        for client in self._clients.members(without(among, self._known)):
+        for client in islice(self._clients.members(without(among, self._known)), MOST_EXAMINED):
             guesses = [self._run_times.guess(client, it) for it in {it.key: it for it in self._open[client]}.values()]
             if client.index in self._seconds:
                 self._by_level[_level(self._seconds[client.index])] ^= client.mask
@@ -34,11 +36,16 @@ class GuessIndex:
             level = _level(self._seconds[client.index])
             self._by_level[level] = self._by_level.get(level, 0) | client.mask
             self.unfounded = switched(self.unfounded, client.mask, not any(is_founded for _, is_founded in guesses))
-        self._known |= among
-        most = _level(seconds)
-        close = self._clients.members(among & self._by_level.get(most, 0))
-        shorter = among & sum([mask for level, mask in self._by_level.items() if level < most])
-        return shorter | sum([client.mask for client in close if self._seconds[client.index] <= seconds])
+            self._known |= client.mask
+        most, short = _level(seconds), without(among, self._known)
+        self.unfounded = without(self.unfounded, short)
+        for level, mask in self._by_level.items():
+            if level <= most:
+                short |= mask
+        for client in islice(self._clients.members(among & self._known & self._by_level.get(most, 0)), MOST_EXAMINED):
+            if self._seconds[client.index] > seconds:
+                short ^= client.mask
+        return among & short
 
 
 def _level(seconds: float) -> int:

@@ -1,6 +1,7 @@
 """Indexes that spare a search from looking at everything: agents by attribute and by free space, requests by size."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -132,6 +133,9 @@ class RequestSet:
 
     def __contains__(self, request: Request) -> bool:
         return request in self.by_client.get(request.client, ())
+
+    def __iter__(self) -> Iterator[Request]:
+        return chain.from_iterable(self.by_client.values())
 
 
 class RequestIndex:

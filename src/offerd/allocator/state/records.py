@@ -32,6 +32,8 @@ QueueEntry: TypeAlias = tuple[float, int, int, "Node"]  # (key, served, serial, 
 
 Histories: TypeAlias = tuple[History, History]  # Of tasks without a time limit, and with one.
 
+MAX_ROUND_COST = 1000  # In one slice. round.py says what a cost is.
+
 _attributes_of = attrgetter("facts.values")
 
 
@@ -505,13 +507,15 @@ class Hold:
 
 @dataclass(slots=True)
 class Round:
-    """All that a round remembers from one pick to the next. Ints are masks of clients, apart from `cost`."""
+    """All that a round remembers from one pick to the next. Ints are masks of clients, apart from two counts."""
 
     # round.py
     agent: Agent
     takers: int  # They may still take an ordinary offer.
     requesters: int  # They have a request that may still fit.
-    cost: int = 1
+    cost: int = 1  # Since it began, or was last resumed.
+    changes: int = 0  # The agent's, when the round was paused.
+    contenders: int = 0  # Those among whom the last pick was made.
     minimum_checked: int = 0  # Their own minimums have been compared with what is free.
     passed: dict[int, int] = field(default_factory=dict)  # By priority: their requests of that priority do not fit.
 
@@ -534,7 +538,11 @@ class Round:
     @property
     def demand(self) -> int:
         """Those who count as demand in a role tree, even if they cannot be picked."""
-        return self.waiting | self.passed_over
+        return self.contenders | self.waiting | self.passed_over
+
+    @property
+    def is_long(self) -> bool:
+        return self.cost > MAX_ROUND_COST
 
 
 def by_role(grants: Collection[Grant]) -> dict[str, Resources]:
