@@ -113,9 +113,11 @@ def answers(scale: float, seed: int) -> Iterator[tuple[str, float]]:
     yield "longest slice, ms", 1e3 * max(cluster.slices)
 
 
-def waiting(scale: float, seed: int, in_tree: bool = False) -> Iterator[tuple[str, float]]:
+def waiting(
+    scale: float, seed: int, in_tree: bool = False, roles: int = 1000, seconds: int = 300
+) -> Iterator[tuple[str, float]]:
     """1,000 roles all wait for a full cluster of 2,000 agents, with small tasks, whole machines and gangs."""
-    cluster, roles = Cluster(agents := int(2000 * scale), seed), int(1000 * scale)
+    cluster, roles = Cluster(agents := int(2000 * scale), seed), int(roles * scale)
     cluster.ask(cluster.subscribe("first"), 2, count=10**6)
     cluster.run(0)
     if in_tree:
@@ -130,9 +132,9 @@ def waiting(scale: float, seed: int, in_tree: bool = False) -> Iterator[tuple[st
             cluster.ask(framework, 8, copies=4, count=4, together=True)
     cluster.slices.clear()
     before = cluster.tasks
-    cluster.run(300)
+    cluster.run(seconds)
     yield "tasks started", cluster.tasks - before
-    yield "CPU, % of a core", 100 * sum(cluster.slices) / 300
+    yield "CPU, % of a core", 100 * sum(cluster.slices) / seconds
     yield "longest slice, ms", 1e3 * max(cluster.slices)
 
 
@@ -141,8 +143,17 @@ def waiting_in_tree(scale: float, seed: int) -> Iterator[tuple[str, float]]:
     return waiting(scale, seed, in_tree=True)
 
 
+def many_roles(scale: float, seed: int) -> Iterator[tuple[str, float]]:
+    """Like `waiting`, with 10,000 roles."""
+    return waiting(scale, seed, roles=10_000, seconds=60)
+
+
+def many_roles_in_tree(scale: float, seed: int) -> Iterator[tuple[str, float]]:
+    return waiting(scale, seed, in_tree=True, roles=10_000, seconds=60)
+
+
 def main() -> None:
-    cases = {it.__name__: it for it in (answers, waiting, waiting_in_tree)}
+    cases = {it.__name__: it for it in (answers, waiting, waiting_in_tree, many_roles, many_roles_in_tree)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(cases)} (default: all)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies agents and roles")

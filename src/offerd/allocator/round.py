@@ -11,7 +11,6 @@ from math import inf
 from offerd.allocator.holds import HoldGranter, Holds
 from offerd.allocator.requests import Matcher
 from offerd.allocator.stages import Stages
-from offerd.allocator.stages.drf import MANY_CLIENTS
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
 from offerd.allocator.state.records import Agent, Client, Hold, Round
@@ -121,7 +120,7 @@ class Rounds:
             round.cost += PICK_COST * (1 + len(agent.holds)) + agent.entries // ENTRIES_PER_COST
             round.contenders = busy | next_idle
             round.claimants |= round.contenders | round.waiting
-            if len(clients.by_index) >= MANY_CLIENTS and not self._order.is_ready(round):
+            if not self._order.is_ready(round.contenders, round.demand, round.no_guarantee):
                 break
 
             client, by_guarantee = self._order.first_in(round, round.contenders)

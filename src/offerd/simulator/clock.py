@@ -6,18 +6,18 @@ from itertools import count
 from math import inf
 from typing import Any
 
+import msgspec
+
 from offerd.model.errors import InvariantError
 
 EPOCH = 1_800_000_000.0  # The timestamp at which every run begins.
 MAX_SETTLING_STEPS = 5000
 
 
-class VirtualTimer:
-    __slots__ = ("arguments", "callback", "owner")
-
-    def __init__(self, owner: "Process | None", callback: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-        self.owner, self.arguments = owner, arguments
-        self.callback: Callable[..., object] | None = callback
+class VirtualTimer(msgspec.Struct, eq=False):
+    owner: "Process | None"
+    callback: Callable[..., object] | None
+    arguments: tuple[Any, ...]
 
     def cancel(self) -> None:
         self.callback = None
@@ -39,7 +39,7 @@ class Timeline:
         return self.add(delay, VirtualTimer(None, callback, arguments))
 
     def add(self, delay: float, timer: VirtualTimer) -> VirtualTimer:
-        heappush(self._due, (self.now + max(delay, 0.0), next(self._serials), timer))
+        heappush(self._due, (self.now + delay if delay > 0 else self.now, next(self._serials), timer))
         return timer
 
     def step(self, until: float) -> bool:
@@ -48,7 +48,8 @@ class Timeline:
         while due and due[0][0] <= until:
             when, _, timer = heappop(due)
             if timer.callback and (timer.owner is None or timer.owner.wake()):
-                self.now = max(when, self.now)
+                if when > self.now:
+                    self.now = when
                 self.steps += 1
                 timer.callback(*timer.arguments)
                 return True

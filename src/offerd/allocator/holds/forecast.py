@@ -11,7 +11,7 @@ import msgspec
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
-from offerd.allocator.state.records import Agent, Allocation, Grant, HeldAgent, Hold, Lack, Offer, Request, Role
+from offerd.allocator.state.records import Agent, Allocation, Grant, HeldAgent, Hold, Lack, Request, Role
 from offerd.allocator.state.run_times import Remaining
 from offerd.allocator.state.structures.vectors import Vector
 from offerd.model.resources.algebra import Resources
@@ -43,13 +43,12 @@ class Forecaster:
         """Return how many slots the agent would have if it were empty, beside the holds that come first."""
         return self._count(request, agent, agent.size, None)
 
-    def can_gather(self, need: Vector, agent: Agent) -> bool:
-        """Whether the grants that a hold for one such slot could wait for are enough. `_ends` says which those are."""
-        fits, size = self._vectors.fits, agent.free_size
-        for grant in (*agent.offers, *agent.allocations):
-            if grant.lent or not fits(need, grant.size) or isinstance(grant, Offer):
-                size += grant.size
-        return fits(need, size)
+    def gatherable(self, need: Vector, agent: Agent) -> Vector:
+        """Return what is free, with all that `_ends` may let a hold for one such slot wait for."""
+        fits, offered = self._vectors.fits, sum([it.size for it in agent.offers])
+        return (
+            agent.free_size + offered + sum([it.size for it in agent.allocations if it.lent or not fits(need, it.size)])
+        )
 
     def forecast(self, request: Request, agent: Agent, held: HeldAgent) -> bool:
         """Fill in what `held` waits for. Return False if it is in vain, as a single slot's wait for a service is."""

@@ -61,6 +61,7 @@ class HoldGranter:
         # In a tree, those who turned out to have no use for the agent counted as demand when the winner was picked.
         if without(waiting ^ round.waiting, self._stages.sorter.flat | round.passed_over | winner.mask):
             return True
+        round.passed_over = 0  # With this offer, their demand may begin to matter.
         for hold in round.agent.holds:
             if hold.request is not answered and self._index.ends_in_time(hold, winner, answered):
                 self._index.set_backfilled(hold, True)
@@ -148,7 +149,7 @@ class HoldGranter:
         order, level_won = self._order, answered.priority if answered else 0
         passed = round.passed_for_holds
         passed[level_won] = without(passed.get(level_won, 0), winner.mask)
-        began = round.cost
+        began, bound = round.cost, self._holds.bound_by_all(round.agent, round.waiting) if round.agent.holds else 0
         while among := round.waiting:
             if round.is_long and round.cost > began:
                 return True
@@ -162,7 +163,8 @@ class HoldGranter:
             client, level = pick
             if client is winner and level == level_won:
                 return bool(answered and among & winner.mask) and self._before_own(round, winner, answered)
-            if among & client.mask and self._attempt(round, client, level, winner):
+            may_gather = among & client.mask and self._may_gather(round, client, bound)
+            if may_gather and self._attempt(round, client, level, winner):
                 return True
             if client.role.own in self._state.requests.priorities:
                 passed[level] = passed.get(level, 0) | client.mask
@@ -233,11 +235,8 @@ class HoldGranter:
         requests: Iterable[Request] = state.requests.open.by_client.get(client, ())
         if client.mask & self._clients.offerable:
             requests = [*requests, *state.minimums.open.by_client.get(client, ())]
-        has_quota = client.role.quota_path or state.quotas.guarantee_sums  # It may then hold quota without the agent.
         for request in requests:
             if request.search is not None or priority not in (None, request.priority):
-                is_refused = False
-            elif not (has_quota or request.is_gang or self._can_gather(round, request.need)):
                 is_refused = False
             elif request.key not in tried and self._may_have_another(request):
                 tried[request.key] = request
@@ -252,10 +251,20 @@ class HoldGranter:
                 self._clients.capped |= client.mask
         return False
 
-    def _can_gather(self, round: Round, need: Vector) -> bool:
-        if (known := round.can_gather.get(need)) is None:
-            known = round.can_gather[need] = self._holds.forecaster.can_gather(need, round.agent)
-        return known
+    def _may_gather(self, round: Round, client: Client, bound: int) -> bool:
+        """A quick test of whether the client may get a hold in this round. All of the agent's holds bind `bound`."""
+        state, agent, vectors = self._state, round.agent, self._vectors
+        if client.mask & (state.requests.gangs.mask | state.minimums.open.mask):
+            return True
+        if client.role.quota_path or state.quotas.guarantee_sums:  # It may hold quota without the agent.
+            return True
+        held = sum([hold.need * hold.agents[agent].slots for hold in agent.holds]) if client.mask & bound else 0
+        for need in state.requests.needs(client, agent):
+            if (size := round.gatherable.get(need)) is None:
+                size = round.gatherable[need] = self._holds.forecaster.gatherable(need, agent)
+            if vectors.fits(need, vectors.beyond(size, held)):
+                return True
+        return False
 
     def _may_have_another(self, request: Request) -> bool:
         client, now, state = request.client, self._state.time.now, self._state
@@ -319,8 +328,6 @@ class HoldGranter:
         if request.is_gang:
             plan = self._plan(round, request) if forecaster.capacity(request, agent) else None
             return None if plan is None else (plan, None)
-        if not self._can_gather(round, request.need):
-            return None
         # With many roles, many ask for the same slot, and what was in vain for one is so for the rest.
         case = request.slot.key, request.preemptible, *self._index.binding(agent, request.client, request)
         if agent.all_plain and case in round.in_vain:

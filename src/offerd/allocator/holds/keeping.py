@@ -131,16 +131,9 @@ class Holds:
 
     def not_kept_out(self, agent: Agent, requesters: int) -> int:
         """Judge all requesters of a held agent at once. Return those that the holds may leave a slot for."""
-        state, now, left = self._state, self._time.now, requesters
-        guaranteed, holders = state.quotas.below_guarantee.mask, state.requests.preemptible.mask
+        state, left = self._state, requesters
         for hold in agent.holds:
-            holders |= hold.request.client.role.own.mask
-        for hold in agent.holds:
-            exempt = holders
-            if not hold.request.client.mask & guaranteed and state.vectors.fits(hold.need, agent.free_size):
-                exempt |= guaranteed
-            if hold.open_until > now >= hold.agents[agent].closed_until:
-                exempt |= self._short_enough(hold, left)
+            exempt = self._exempt(hold, agent, left)
             if without(left, exempt):
                 rest = self._stages.cut.size_beside([hold], agent)
                 admitted = left & (exempt | state.requests.requesters(agent, rest))
@@ -149,6 +142,25 @@ class Holds:
         if left != requesters:
             self.kept_out(agent)
         return left
+
+    def bound_by_all(self, agent: Agent, among: int) -> int:
+        """Return those whose requests could have none of what is held on the agent, as far as vectors tell."""
+        among = among & self._state.clients.requesting if agent.is_uniform else 0
+        for hold in agent.holds:
+            among = without(among, self._exempt(hold, agent, among))
+        return among
+
+    def _exempt(self, hold: Hold, agent: Agent, requesters: int) -> int:
+        """Return a mask with all those of the requesters whom the hold may not bind."""
+        state, guaranteed = self._state, self._state.quotas.below_guarantee.mask
+        exempt = state.requests.preemptible.mask
+        for it in agent.holds:
+            exempt |= it.request.client.role.own.mask
+        if not hold.request.client.mask & guaranteed and state.vectors.fits(hold.need, agent.free_size):
+            exempt |= guaranteed
+        if hold.open_until > self._time.now >= hold.agents[agent].closed_until:
+            exempt |= self._short_enough(hold, requesters)
+        return exempt
 
     def keeps_out(self, request: Request, agent: Agent) -> bool:
         """Whether the agent's holds leave too little for one slot of the request."""

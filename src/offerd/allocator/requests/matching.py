@@ -10,7 +10,8 @@ from contextlib import suppress
 from itertools import chain
 from math import inf
 from operator import attrgetter
-from typing import NamedTuple
+
+import msgspec
 
 from offerd.allocator.holds import HoldGranter, Holds
 from offerd.allocator.stages import Stages
@@ -26,6 +27,7 @@ from offerd.wire.steps import Job
 
 SCAN_SLICE = 64  # Agents that a search passes over in one go.
 SCAN_COST = 4  # The cost of that, as round.py counts it. Each constraint adds ten times as much.
+ENDS_SLICE = 1_000_000  # A cost.
 RESTARTS_PER_STEP = 250
 MAX_MINIMUMS = 8  # Of a framework's alternative minimum offers, the first so many can get holds.
 
@@ -146,9 +148,11 @@ class Matcher:
 
     def search(self) -> int:
         """Take the search of the first client in order one agent further. Return the cost of that."""
-        order = self._stages.order
-        first = order.first(self._searching.mask, self._stages.sorter.listed & self._index.open.mask)
-        client = (order.by_priority(first, self._searching.mask, {}) or (first, 0))[0]
+        order, among = self._stages.order, self._searching.mask
+        if not order.is_ready(among, others := self._stages.sorter.listed & self._index.open.mask):
+            return ENDS_SLICE
+        first = order.first(among, others)
+        client = (order.by_priority(first, among, {}) or (first, 0))[0]
         requests = self._searching.by_client[client]
         request = (
             max(requests, key=attrgetter("priority"))
@@ -224,10 +228,11 @@ class Matcher:
         return not agent.holds or request.preemptible or not self._holds.keeps_out(request, agent)
 
     def _end_search(self, request: Request) -> None:
-        request.search = None
-        for requests in (self._searching, self._unbegun):
-            if request in requests:
-                requests.remove(request)
+        if request.search is not None:
+            request.search = None
+            self._searching.remove(request)
+            if request in self._unbegun:
+                self._unbegun.remove(request)
 
     # Answering
 
@@ -346,12 +351,12 @@ class Matcher:
         return request.spread_most - request.spread_counts[agent.facts.values.get(request.spread, "")]
 
     def _offer(self, request: Request, parts: list["_Part"]) -> None:
-        for agent, resources, slots, is_lent in parts:
-            self._commit.offer_slots(request, agent, resources, slots, is_lent)
+        for part in parts:
+            self._commit.offer_slots(request, agent := part.agent, part.resources, part.slots, part.is_lent)
             if agent.reclaimed_by and not request.client.mask & self._state.clients.offerable:
                 self._stages.loans.note_answered(request.client, agent)
             if request.spread is not None:
-                request.spread_counts[agent.facts.values.get(request.spread, "")] += slots
+                request.spread_counts[agent.facts.values.get(request.spread, "")] += part.slots
         if request.holds:
             self._holds.answered(request, parts[0].agent)
         for part in parts:
@@ -361,7 +366,7 @@ class Matcher:
             self._close(request)
 
 
-class _Part(NamedTuple):
+class _Part(msgspec.Struct):
     """The slots of an answer that are on one agent."""
 
     agent: Agent

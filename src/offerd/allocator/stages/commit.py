@@ -48,11 +48,12 @@ class CommitStage:
 
     def offer_slots(self, request: Request, agent: Agent, resources: Resources, slots: int, is_lent: bool) -> None:
         """Answer the request. An answer on the same agent that has not been sent yet is merged into this one."""
-        unsent = (it for it in agent.offers if it.request is request and not it.sent and bool(it.lent) == is_lent)
-        if (earlier := next(unsent, None)) is not None:
-            request.reopen(earlier)
-            self.take_back(earlier)
-            resources, slots = merge_offered(earlier.resources, resources), earlier.slots + slots
+        for earlier in agent.offers:
+            if earlier.request is request and not earlier.sent and bool(earlier.lent) == is_lent:
+                request.reopen(earlier)
+                self.take_back(earlier)
+                resources, slots = merge_offered(earlier.resources, resources), earlier.slots + slots
+                break
         request.fill(self.offer(request.client, agent, resources), slots)
 
     def preempt(self, allocation: Allocation) -> None:
@@ -63,6 +64,8 @@ class CommitStage:
         while self._victims:
             if (allocation := self._victims.pop(0)).open:
                 self._listener.preempt(allocation)
+        if not self.unsent:
+            return
         by_framework: dict[Framework, list[Offer]] = {}
         for offer in self.unsent:
             by_framework.setdefault(offer.client.framework, []).append(offer)

@@ -42,7 +42,7 @@ class CutStage:
 
     def beside(self, holds: list[Hold], agent: Agent) -> Resources:
         pool, vectors = agent.free, self._vectors
-        if holds and agent.is_uniform and all([hold.request.is_uniform for hold in holds]):
+        if holds and agent.is_uniform and all(hold.request.is_uniform for hold in holds):
             return vectors.clip(pool, self.size_beside(holds, agent))
         for hold in holds:
             kept, most = self.part_for(hold, agent, pool), self._most_kept(hold, agent)

@@ -32,7 +32,7 @@ from typing import Any
 from offerd.allocator.constants import SCARCE, UNNOTICED_DISCOUNT
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import switched, without
-from offerd.allocator.state.records import Branch, Client, ClientGroup, Node, QueueEntry, Role
+from offerd.allocator.state.records import Branch, Client, ClientGroup, Node, Role
 from offerd.allocator.state.structures.vectors import CPUS_AND_MEM
 
 SKIPS_PER_RATING = 32  # Skipping this many queue entries costs as much as rating one client.
@@ -53,6 +53,7 @@ class DRFSorter:
         self._random_frameworks = state.settings.framework_sorter == "random"
         self.listed = 0  # The clients that the queues take to have demand.
         self._skipped, self._is_behind = 0, False
+        self.is_large = False  # It has too many clients to rate them all in one turn.
         self.flat = 0  # Clients in a top-level role without children: their demand changes nobody's share.
         self._fullness: list[float] | None = None  # The root's fractions, for all ratings of one pass.
 
@@ -63,8 +64,8 @@ class DRFSorter:
         self._bring_up_to_date(with_demand)
         node: Any = self._roles.root
         while type(node) is Role:
-            node = self._choose(node.queue, among, self._random_roles) if node.children else node.own
-        client: Client = self._choose(node.queue, among, self._random_frameworks)
+            node = self._choose(node, among, self._random_roles) if node.children else node.own
+        client: Client = self._choose(node, among, self._random_frameworks)
         return client
 
     def is_ready(self, with_demand: int) -> bool:
@@ -74,7 +75,7 @@ class DRFSorter:
 
     def is_discounted(self, role: Role) -> bool:
         """Whether a child with little has a parent on the role's path rated at noticeably less than it really has."""
-        return any([it.is_discounted for it in role.path if it.children])
+        return any(it.is_discounted for it in role.path if it.children)
 
     def mark_served(self, client: Client) -> int:
         """Put the client and its roles last among equal shares. Return the serial of the offer that it is getting."""
@@ -91,7 +92,7 @@ class DRFSorter:
 
     def catch_up(self) -> bool:
         """Do a part of the rating that `first` would do all at once. Return whether none is left."""
-        if len(self._clients.by_index) < MANY_CLIENTS:
+        if not self.is_large:
             return True
         if not self._is_behind:
             self._rescale()
@@ -105,11 +106,12 @@ class DRFSorter:
     def add(self, client: Client) -> None:
         role = client.role
         self.flat = switched(self.flat, client.mask, not role.is_in_tree)
+        self.is_large = len(self._clients.by_index) >= MANY_CLIENTS
         if len(role.own.clients) == 2:  # The first was not rated while it was alone.
             self._to_rate.update(role.own.clients)
 
     def remove(self, client: Client) -> None:
-        group = client.role.own
+        group, self.is_large = client.role.own, len(self._clients.by_index) > MANY_CLIENTS
         self.listed = without(self.listed, client.mask)
         self._to_rate.pop(client, None)
         _dequeue(group, client)
@@ -138,12 +140,17 @@ class DRFSorter:
             parent.stale[role] = None
             role = parent
 
-    def _choose(self, queue: list[QueueEntry], among: int, at_random: bool) -> Any:
-        """Return the first node in the queue with a client of `among` below it, or else draw such a node by weight."""
+    def _choose(self, parent: Branch, among: int, at_random: bool) -> Any:
+        """Return the first child with a client of `among` below it, or else draw such a child by weight."""
+        queue, cursor = parent.queue, parent.cursor
         if not at_random:
-            for skipped, entry in enumerate(queue):
-                if entry[3].mask & among:
-                    self._skipped += skipped
+            # Callers rule out one client after another, and would otherwise skip them all again each time.
+            start = bisect_left(queue, cursor[1]) if cursor and among & cursor[0] == among else 0
+            for place in range(start, len(queue)):
+                if (entry := queue[place])[3].mask & among:
+                    self._skipped += place - start
+                    if place > SKIPS_PER_RATING:
+                        parent.cursor = among, entry[:3]
                     return entry[3]
         nodes = [entry[3] for entry in queue if entry[3].mask & among]
         self._skipped += len(queue) - len(nodes)
@@ -225,8 +232,7 @@ class DRFSorter:
             else:
                 name, has_demand = child.name, self._rate_parent(child) if child.children else self._rate_leaf(child)
             if has_demand:
-                child.entry = (self._shares.key(child, name, None), child.served, child.serial, child)
-                insort(role.queue, child.entry)
+                _enqueue(role, child, self._shares.key(child, name, None))
             if role.parent is not None:
                 _add_to_parent(role, child)
         role.stale.clear()
@@ -302,8 +308,7 @@ class DRFSorter:
                 if not alone:
                     client.share = max(shares.fractions(client), default=0.0)
                     key = shares.key(client, role.name, client.framework.name)
-                client.entry = (key, client.served, client.serial, client)
-                insort(group.queue, client.entry)
+                _enqueue(group, client, key)
                 if nested:
                     needs = self._needs(client)
             group.needs += needs - client.needs
@@ -315,6 +320,13 @@ class DRFSorter:
             first: Any = group.queue[0][3]
             group.next_task_share = shares.dominant(first.next_task)[0]
         return bool(group.queue)
+
+
+def _enqueue(parent: Branch, child: Node, key: float) -> None:
+    child.entry = entry = (key, child.served, child.serial, child)
+    insort(parent.queue, entry)
+    if parent.cursor and entry < parent.cursor[1] and child.mask & parent.cursor[0]:
+        parent.cursor = parent.cursor[0], entry[:3]
 
 
 def _dequeue(parent: Branch, child: Node) -> None:

@@ -34,11 +34,11 @@ class OrderStage:
         among, with_demand, by_guarantee = self._earliest_class(among, round.demand, round.no_guarantee, round.had_part)
         return self._sorter.first(among, with_demand), by_guarantee
 
-    def is_ready(self, round: Round) -> bool:
-        """Whether the round's next pick is quick. If it is not, the sorter must first catch up."""
-        if (demand := round.demand).bit_count() == 1:
+    def is_ready(self, among: int, others: int, no_guarantee: int = 0) -> bool:
+        """Whether such a pick is quick. If it is not, the slice must end, and the sorter catches up."""
+        if not self._sorter.is_large or (among | others).bit_count() == 1:
             return True
-        return self._sorter.is_ready(self._earliest_class(round.contenders, demand, round.no_guarantee, 0)[1])
+        return self._sorter.is_ready(self._earliest_class(among, others, no_guarantee, 0)[1])
 
     def _earliest_class(self, among: int, others: int, no_guarantee: int, had_part: int) -> tuple[int, int, bool]:
         """Return those of `among` in the earliest class, all who have demand, and whether it is the first class.

@@ -15,6 +15,7 @@ ORDINARY = ("cpus", "mem", "disk")  # Other resources are special, and packing k
 MAX_COMPARED = 8  # Smaller slots that one slot is compared with, so that 1,000 sizes do not cost a million steps.
 
 _Key: TypeAlias = tuple[Client, Anchor | None]
+_position = attrgetter("position")
 
 
 class AgentIndex:
@@ -147,6 +148,7 @@ class RequestIndex:
         self.open = RequestSet()
         self.searching = RequestSet()  # requests/matching.py
         self.preemptible = RequestSet()
+        self.gangs = RequestSet()
         self.priorities: dict[ClientGroup, dict[int, RequestSet]] = {}  # Those with a priority other than 0.
         self._by_lanes: dict[Vector, RequestSet] = {}  # By the resources that they need some of.
         self._last_waiting: tuple[Vector, list[Anchor | None], int] | None = None  # Who fitted the last agent's size.
@@ -164,6 +166,8 @@ class RequestIndex:
         _add_to(self._by_lanes, self._vectors.ones(request.need), request)
         if request.preemptible:
             self.preemptible.add(request)
+        if request.is_gang:
+            self.gangs.add(request)
         if request.priority:
             _add_to(self.priorities.setdefault(request.client.role.own, {}), request.priority, request)
         by_need = self._by_need.setdefault(key := (request.client, request.anchor), {})
@@ -178,6 +182,8 @@ class RequestIndex:
         _remove_from(self._by_lanes, self._vectors.ones(request.need), request)
         if request.preemptible:
             self.preemptible.remove(request)
+        if request.is_gang:
+            self.gangs.remove(request)
         if request.priority:
             _remove_from(self.priorities[group := request.client.role.own], request.priority, request)
             if not self.priorities[group]:
@@ -221,23 +227,29 @@ class RequestIndex:
         """Return the open requests of the same client, anchor and size."""
         return self._by_need.get((request.client, request.anchor), {}).get(request.need, {})
 
+    def needs(self, client: Client, agent: Agent) -> list[Vector]:
+        """Return the sizes of the client's slots that may go to the agent."""
+        return [need for anchor in self._anchors(agent) for need in self._by_need.get((client, anchor), ())]
+
     def requests(self, client: Client, agent: Agent) -> list[Request]:
         """Return the client's requests that may fit what is free, in the order of its call."""
         guards = self._vectors.guards
         free = agent.free_size | guards
-        requests = {
+        requests = [
             request
             for anchor in self._anchors(agent)
             for need, alike in self._by_need.get((client, anchor), {}).items()
             if free - need & guards == guards
             for request in alike
-        }
-        return sorted(requests, key=attrgetter("position"))
+        ]
+        return sorted(requests, key=_position)
 
     def _anchors(self, agent: Agent) -> list[Anchor | None]:
         while self._stale:
             key = self._stale.popitem()[0]
             self._set_smallest(key, self._find_smallest(self._by_need[key]))
+        if len(self._masks) <= (None in self._masks):  # No request has an anchor.
+            return list(self._masks)
         return [anchor for anchor in (None, (None, agent.id), *agent.facts.values.items()) if anchor in self._masks]
 
     def _fitting(self, agent: Agent) -> Iterable[tuple[Vector, int]]:

@@ -6,10 +6,11 @@ allocations as handles: it sets `owner` to its own record, and only reads the re
 Resources are *plain* if they are neither reserved nor revocable. Quota counts those, and reservations.
 """
 
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from math import inf
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -35,6 +36,7 @@ Histories: TypeAlias = tuple[History, History]  # Of tasks without a time limit,
 MAX_ROUND_COST = 1000  # In one slice. round.py says what a cost is.
 
 _attributes_of = attrgetter("facts.values")
+_new_counts = partial(defaultdict, int)
 
 
 def _new_histories() -> Histories:
@@ -168,6 +170,7 @@ class Branch(Node):
 
     # stages/drf.py
     queue: list[QueueEntry] = field(default_factory=list)  # The children with demand, in order.
+    cursor: tuple[int, tuple[float, int, int]] | None = None  # No client of this mask is before that place in it.
     fractions: list[float] = field(default_factory=list)  # Its part of the cluster, for each resource.
     next_task_share: float = 0.0  # What its first client's next task is likely to add to its share, or 0 if unknown.
     added_fractions: list[float] | None = None  # What it adds to its parent's `rescaled` or `unscaled`.
@@ -356,7 +359,7 @@ class Request:
     search: Iterator[Agent | None] | None = None
     found: Placement[Agent] | None = None  # Where the slots of a gang were seen to be free.
     may_borrow: bool = False  # It is preemptible, and has found too little that is not lent.
-    spread_counts: Counter[str] = field(default_factory=Counter)  # Its slots and tasks, by the value of `spread`.
+    spread_counts: dict[str, int] = field(default_factory=_new_counts)  # Its slots and tasks, by value of `spread`.
     spread_most: float = inf  # The most that one value may have, in this pass of the search.
 
     holds: dict["Hold", None] = field(default_factory=dict)  # state/holds.py: one for each slot, or for the whole gang.
@@ -527,10 +530,10 @@ class Round:
 
     # holds/granting.py
     waiting: int = 0  # They may want a hold here.
-    passed_over: int = 0  # They got no hold here, but still count as demand.
+    passed_over: int = 0  # They got no hold here, but count as demand until the next offer.
     capped: int = 0  # They wait for their limit, which only their own top-level role can use up.
     passed_for_holds: dict[int, int] = field(default_factory=dict)  # Like `passed`.
-    can_gather: dict[Vector, bool] = field(default_factory=dict)  # By slot: whether smaller tasks add up to it.
+    gatherable: dict[Vector, Vector] = field(default_factory=dict)  # By slot: the most that a hold could gather.
     in_vain: set[Hashable] = field(default_factory=set)  # Slots that cannot be held, with the holds in their way.
     has_moved_holds: bool = False
     is_postponed: bool = False  # A gang's agents are still being chosen, so the agent needs another round.

@@ -1,6 +1,7 @@
 """How many slots fit in one agent's resources, and which of the resources they take."""
 
 from collections import Counter
+from operator import attrgetter
 
 from offerd.model.errors import InvalidError
 from offerd.model.resources.algebra import UNIT, Amount, Members, Quantities, Resources, size_of
@@ -8,6 +9,7 @@ from offerd.model.resources.kinds import PORTS, Kind, plain_kind
 from offerd.model.resources.ranges import Ranges
 
 _UNBOUNDED = 1 << 40
+_is_reserved = attrgetter("reserved")
 
 
 class SlotSpec:
@@ -67,6 +69,8 @@ class SlotSpec:
 
     def take(self, pool: Resources, slots: int) -> Resources:
         """Return the resources of that many slots, reserved ones first, or as much of them as the pool has."""
+        if slots == 1 and self.is_amounts and self.resources in pool and not any(map(_is_reserved, pool.scalars)):
+            return self.resources  # It has its encoding and its vector already.
         entries: list[tuple[Kind, Amount]] = []
         if self._exact:
             scalars = {kind: amount * (1 if kind.shared else slots) for kind, amount in self._exact.scalars.items()}
