@@ -6,7 +6,7 @@ from typing import Any
 
 from offerd.allocator.changes import Changes
 from offerd.allocator.changes.acceptance import Acceptance
-from offerd.allocator.changes.agents import Use
+from offerd.allocator.changes.agents import Times, Use
 from offerd.allocator.changes.roles import check_quotas_in_steps
 from offerd.allocator.holds import HoldGranter, Holds
 from offerd.allocator.lending import Lending
@@ -181,12 +181,14 @@ class Allocator:
         self._change()
         self._stages.commit.rescind([offer])
 
-    def charge(self, agent: Agent, reported: Mapping[tuple[Framework, str], Sequence[Use]]) -> list[Allocation]:
-        """Allocate what a returning agent reports, by framework and role.
+    def charge(
+        self, agent: Agent, reported: Mapping[tuple[Framework, str], Sequence[Use]], times: Mapping[Any, Times] = {}
+    ) -> list[Allocation]:
+        """Allocate what a returning agent reports, by framework and role. `times` is by owner.
 
         Revocable resources that the agent does not have are taken to be lent.
         """
-        return self._change().agents.charge(agent, reported)
+        return self._change().agents.charge(agent, reported, times)
 
     def note_times(self, allocation: Allocation, age: float, time_limit: float) -> None:
         """Say for how many seconds a charged task has run, and for how many in all it may."""

@@ -22,6 +22,9 @@ MAX_ENTRIES = 30_000  # In one agent's resources. Each of its offers may list th
 SPARE_ENTRIES, FEW_ENTRIES = 3000, 100
 
 Use: TypeAlias = tuple[Resources, Any]  # The resources of a task or an executor, and their owner.
+Times: TypeAlias = tuple[float, float]  # For how many seconds a task has run, and for how many in all it may.
+
+_JUST_STARTED: Times = 0.0, inf
 
 
 class AgentChanges:
@@ -83,7 +86,9 @@ class AgentChanges:
         self._ledger.changed_agents.discard(agent)
         agent.owner = None
 
-    def charge(self, agent: Agent, reported: Mapping[tuple[Framework, str], Sequence[Use]]) -> list[Allocation]:
+    def charge(
+        self, agent: Agent, reported: Mapping[tuple[Framework, str], Sequence[Use]], times: Mapping[Any, Times]
+    ) -> list[Allocation]:
         """Allocate what a returning agent reports. It came from no offer, so it may overlap or exceed what is free."""
         ledger, allocations = self._ledger, []
         for (framework, role), uses in reported.items():
@@ -92,7 +97,8 @@ class AgentChanges:
             ledger.count_use(client, of_client, 1)
             allocations += of_client
         for allocation in allocations:
-            self._state.run_times.started(allocation, 0.0, inf)
+            age, time_limit = times.get(allocation.owner, _JUST_STARTED)
+            self._state.run_times.started(allocation, age, time_limit)
         ledger.flush_released()
         try:
             ledger.set_free(agent, agent.free - Resources.disjoint_sum([it.taken for it in allocations]))

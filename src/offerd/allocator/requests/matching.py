@@ -225,6 +225,9 @@ class Matcher:
     def _is_worth_a_look(self, request: Request, agent: Agent) -> bool:
         if not request.admits(agent) or self._queue.awaits_answer(agent):
             return False
+        # A round would try all requests that pass the test of vectors, so a hopeless one must not cause any.
+        if not (request.preemptible or self._feasibility.capacity(request, agent)):
+            return False
         return not agent.holds or request.preemptible or not self._holds.keeps_out(request, agent)
 
     def _end_search(self, request: Request) -> None:
@@ -242,6 +245,7 @@ class Matcher:
         for request in self._index.requests(client, agent):
             if request.priority != priority:
                 continue
+            round.cost += 1
             if request.is_gang:
                 if self._gather(request, agent, round):
                     return True

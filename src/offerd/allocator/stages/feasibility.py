@@ -43,6 +43,8 @@ class Feasibility:
 
     def capacity(self, request: Request, agent: Agent) -> int:
         """Return how many slots would fit on the agent if it were empty."""
+        if request.is_uniform and agent.is_uniform:
+            return self._vectors.times(request.need, agent.size)
         if not self._vectors.fits(request.need, agent.size):
             return 0
         return request.slot.count(self._cut.usable(request.client, agent, agent.total))

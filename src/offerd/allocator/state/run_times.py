@@ -48,10 +48,10 @@ class RunTimes:
         return min([self.maximums.get(it, inf) for it in lineage(role)], default=inf) if self.maximums else inf
 
     def started(self, allocation: Allocation, age: float, time_limit: float) -> None:
-        maximum = self.maximum(allocation.client.role.name)
+        maximum = self.maximum(allocation.client.role.name) if self.maximums else inf
         allocation.started = started = self._time.now - age
         allocation.time_limit = time_limit if time_limit < maximum else inf
-        allocation.ends_by = started + min(time_limit, maximum)
+        allocation.ends_by = started + (time_limit if time_limit < maximum else maximum)
 
     def ended(self, allocation: Allocation) -> None:
         client, ran = allocation.client, self._time.now - allocation.started
