@@ -7,7 +7,7 @@ Resources are *plain* if they are neither reserved nor revocable. Quota counts t
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
@@ -36,7 +36,7 @@ Histories: TypeAlias = tuple[History, History]  # Of tasks without a time limit,
 MAX_ROUND_COST = 1000  # In one slice. round.py says what a cost is.
 
 _attributes_of = attrgetter("facts.values")
-_new_counts = partial(defaultdict, int)
+_new_counts: Callable[[], dict[str, int]] = partial(defaultdict, int)
 
 
 def _new_histories() -> Histories:
