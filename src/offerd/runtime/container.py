@@ -36,10 +36,7 @@ class HostContainer:
     run: Run
     sandbox: Sandbox
     parent: "HostContainer | None"
+    cgroup: str  # In a series, the supervisor may report that of an earlier container.
     allotment: Allotment = field(default_factory=Allotment)
     notes: LaunchNotes | None = None  # None until the container has a process.
     has_nested: bool = False  # Containers have been nested in this one, so it may have a cgroup without a process.
-
-    @property
-    def cgroup(self) -> str:
-        return f"{self.run.parent}/{self.run.container_id}".lstrip("/")

@@ -103,6 +103,8 @@ class LinuxHost:
 
     def _on_report(self, report: ProcessReport) -> ProcessReport:
         self._pids[report.key] = report.pid
+        if report.cgroup and (container := self._containers.get(report.key)):
+            container.cgroup = report.cgroup
         if report.pid or not report.running:
             self.staging.release(report.key, report.error)
         if report.key in self._fetching and (report.pid or not report.running):
@@ -155,7 +157,8 @@ class LinuxHost:
                 found = None if notes is None else msgspec.convert(notes, LaunchNotes)
                 if parent := self._containers.get(run.parent):
                     parent.has_nested = True
-                self._containers[key] = HostContainer(run, sandbox, parent, notes=found)
+                cgroup = self.supervisor.cgroup_of(key) or f"{parent.cgroup if parent else run.parent}/{key}"
+                self._containers[key] = HostContainer(run, sandbox, parent, cgroup.lstrip("/"), notes=found)
         self._hold_volumes(self._containers[key])
 
     def name_task(self, run: Run, task_id: str) -> None:

@@ -241,6 +241,10 @@ class SupervisorClient:
         """Where a container's cgroups are, or will be once it is launched."""
         return self._connection_for(key, parent).layout
 
+    def cgroup_of(self, key: str) -> str:
+        """The cgroup of a process that has been reported as running, or else an empty string."""
+        return report.cgroup if (report := self._present.reports.get(key)) else ""
+
     async def connect(self) -> list[ProcessReport]:
         """Reach the supervisor, and return every process that it knows."""
         self._refuse_newer_journal()

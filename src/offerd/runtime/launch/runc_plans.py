@@ -51,6 +51,8 @@ class RuncPlanner:
             raise HostError(f"{subject} need an agent that runs as root and has cgroups")
         if missing := [name for name in (["runc", "skopeo"] if image else ["runc"]) if not shutil.which(name)]:
             raise HostError(f"{subject} need programs that this agent lacks; install {', '.join(missing)}")
+        if container.parent and container.parent.notes and container.run.parent not in self._pids:
+            raise HostError("the container that it was to run in is not running")  # Its cgroup is not known yet.
         assert isinstance(plan.notes, LaunchNotes)
         network = self._networks.view(container.run)
         if image:

@@ -1,13 +1,13 @@
 """The connection between the supervisor and its reaper. A message is a JSON list, and may carry descriptors.
 
-    supervisor:  ["copy", KEY, LOGS] with two pipes     copy them into the logs from now on
-                 ["flush", KEY]                         say when what is in the pipes now has been copied
-                 ["drop", KEY]
-                 ["reap", PID]                          its status is in the journal
+    supervisor:  ["copy", NAME] with a `CapturedOutput`  copy these pipes into the logs from now on
+                 ["flush", NAME, KEY]                    say when what is in the pipes now has been copied
+                 ["drop", NAME]
+                 ["reap", PID]                           its status is in the journal
     reaper:      ["exited", PID, STATUS]
                  ["flushed", KEY, STREAM]
-                 ["failed", KEY, ERRNO, CAUSE]          a log cannot be written
-                 ["sigterm", PID]                       that process has sent it SIGTERM
+                 ["failed", KEY, ERRNO, CAUSE]           a log cannot be written
+                 ["sigterm", PID]                        that process has sent it SIGTERM
 
 The reaper never waits for the supervisor. A lost message about a task is repeated, or asked for again.
 """
@@ -24,7 +24,7 @@ from typing import Any
 from offerd.runtime.supervisor.system import linux
 
 MAX_MESSAGE_BYTES = 1 << 15
-MAX_DESCRIPTORS = 2
+MAX_DESCRIPTORS = 3
 SEND_WAIT_MILLISECONDS = 50
 
 

@@ -6,7 +6,6 @@ import time
 
 from offerd.runtime.supervisor.channel import ReaperChannel
 from offerd.runtime.supervisor.output.copier import Copier
-from offerd.runtime.supervisor.output.logfiles import LogSpec
 from offerd.runtime.supervisor.output.pipes import CapturedOutput
 from offerd.runtime.supervisor.system import linux
 from offerd.runtime.supervisor.system.loop import EventLoop, log_line
@@ -22,8 +21,8 @@ class Reaper:
         self._copier = Copier(self._loop, channel.send)
         self._zombie = 0  # An inherited task is reaped only once the supervisor has recorded its status.
         self._supervisors_status: int | None = None
-        for key, capture in captures.items():
-            self._copier.add(key, capture)
+        for name, capture in captures.items():
+            self._copier.add(name, capture)
 
     def run(self) -> bool:
         """Returns True in a forked child that is to be the new supervisor, and False when there is no more to do."""
@@ -78,14 +77,14 @@ class Reaper:
     def _receive(self) -> None:
         for message, descriptors in self._channel.receive():
             match message:
-                case "copy", key, logs:
-                    self._captures[key] = CapturedOutput(descriptors, LogSpec(*logs))
-                    self._copier.add(key, self._captures[key])
-                case "flush", key:
-                    self._copier.flush(key)
-                case "drop", key:
-                    self._captures.pop(key, None)
-                    self._copier.drop(key)
+                case "copy", name:
+                    self._captures[name] = CapturedOutput(descriptors)
+                    self._copier.add(name, self._captures[name])
+                case "flush", name, key:
+                    self._copier.flush(name, key)
+                case "drop", name:
+                    self._captures.pop(name, None)
+                    self._copier.drop(name)
                 case "reap", self._zombie:
                     with contextlib.suppress(ChildProcessError):
                         os.waitpid(self._zombie, os.WNOHANG)

@@ -37,7 +37,7 @@ def serve(directory: Path, listening_fd: int, hierarchy: str) -> None:
     channel.fork()
     has_changed_role = True
     while has_changed_role:
-        pipes = [pipe for capture in captures.values() for pipe in capture.pipes]
+        pipes = [pipe for capture in captures.values() for pipe in capture.descriptors]
         linux.close_all_but({listening_fd, holder, channel.fileno(), *pipes})
         gc.unfreeze()
         gc.collect()

@@ -77,6 +77,11 @@ class Cgroups:
         own = f"{self._directories[0]}/{cgroup}"
         return [*pids_of(own), *(pids_of(f"{own}/{self.layout.old_runc_cgroup(cgroup)}") if uses_runc else ())]
 
+    def is_empty(self, cgroup: str) -> bool:
+        """False also if that is not known. Unlike `members`, this counts the cgroups that a task has made below it."""
+        pids = self.layout.roots.get("pids")
+        return bool(pids) and procfs.read(f"{pids}/{cgroup}/pids.current") == b"0\n"
+
     def clear(self, cgroup: str, *, uses_runc: bool = False) -> bool:
         """Kill what is in the cgroup, and return whether it is gone. If it is not, call again."""
         names = {cgroup, cgroup.rpartition("/")[2]} if uses_runc else ()  # offerd 0.1.0 used the key alone.

@@ -29,11 +29,12 @@ STACK_BYTES = 256 << 10
 
 
 class _Pipe:
-    __slots__ = ("descriptor", "is_busy", "is_dropped", "key", "logs", "must_confirm", "stream")
+    __slots__ = ("capture", "descriptor", "flushed_key", "is_busy", "is_dropped", "stream")
 
-    def __init__(self, key: str, stream: str, descriptor: int, logs: LogSpec) -> None:
-        self.key, self.stream, self.descriptor, self.logs = key, stream, descriptor, logs
-        self.is_busy = self.is_dropped = self.must_confirm = False
+    def __init__(self, stream: str, descriptor: int, capture: CapturedOutput) -> None:
+        self.stream, self.descriptor, self.capture = stream, descriptor, capture
+        self.is_busy = self.is_dropped = False
+        self.flushed_key = ""  # The process whose end waits for the next copy.
 
 
 class Copier:
@@ -41,7 +42,7 @@ class Copier:
         self._loop, self._send = loop, send
         self._poller = select.epoll()
         self._lock = _thread.allocate_lock()  # Guards the attributes below, and the flags of the pipes.
-        self._by_key: dict[str, list[_Pipe]] = {}
+        self._by_name: dict[str, list[_Pipe]] = {}
         self._by_descriptor: dict[int, _Pipe] = {}
         self._paused: deque[tuple[float, _Pipe]] = deque()
         self._idle_threads = 0
@@ -49,28 +50,28 @@ class Copier:
         _thread.stack_size(STACK_BYTES)
         self._check_progress()
 
-    def add(self, key: str, capture: CapturedOutput) -> None:
-        pipes = [_Pipe(key, name, it, capture.logs) for name, it in zip(STREAMS, capture.pipes, strict=True)]
+    def add(self, name: str, capture: CapturedOutput) -> None:
+        pipes = [_Pipe(stream, it, capture) for stream, it in zip(STREAMS, capture.pipes, strict=True)]
         with self._lock:
-            self._by_key[key] = pipes
+            self._by_name[name] = pipes
             for pipe in pipes:
                 self._by_descriptor[pipe.descriptor] = pipe
                 self._poller.register(pipe.descriptor, select.EPOLLIN | select.EPOLLONESHOT)
 
-    def flush(self, key: str) -> None:
+    def flush(self, name: str, key: str) -> None:
         with self._lock:
-            for pipe in self._by_key.get(key, ()):
-                pipe.must_confirm = True
+            for pipe in self._by_name.get(name, ()):
+                pipe.flushed_key = key
                 self._arm(pipe)
 
-    def drop(self, key: str) -> None:
+    def drop(self, name: str) -> None:
         with self._lock:
-            for pipe in self._by_key.pop(key, ()):
+            for pipe in self._by_name.pop(name, ()):
                 pipe.is_dropped = True
                 del self._by_descriptor[pipe.descriptor]
                 self._poller.unregister(pipe.descriptor)
                 if not pipe.is_busy:
-                    os.close(pipe.descriptor)
+                    pipe.capture.close(pipe.descriptor)
 
     def retry(self) -> None:
         with self._lock:
@@ -83,7 +84,7 @@ class Copier:
     def _arm(self, pipe: _Pipe) -> None:
         if not (pipe.is_busy or pipe.is_dropped):
             # A pipe that is empty can be written, so with both events it is certain to get a turn.
-            events = select.EPOLLIN | select.EPOLLOUT * pipe.must_confirm
+            events = select.EPOLLIN | select.EPOLLOUT * bool(pipe.flushed_key)
             self._poller.modify(pipe.descriptor, events | select.EPOLLONESHOT)
 
     def _on_backlog(self) -> None:
@@ -103,18 +104,12 @@ class Copier:
 
     def _work(self) -> None:
         while True:
-            pipe, must_confirm = self._take_turn()
-            try:
-                must_pause = _copy(pipe)
-                if must_confirm:
-                    self._send("flushed", pipe.key, pipe.stream)
-            except OSError as error:  # What was not written is still in the pipe, which holds the task back.
-                must_pause = True
-                self._send("failed", pipe.key, error.errno, f"Cannot write its {pipe.stream}: {error.strerror}")
+            pipe, flushed_key = self._take_turn()
+            must_pause = self._serve(pipe, flushed_key)
             with self._lock:
                 pipe.is_busy = False
                 if pipe.is_dropped:
-                    os.close(pipe.descriptor)
+                    pipe.capture.close(pipe.descriptor)
                 elif must_pause:
                     self._paused.append((time.monotonic() + PAUSE_SECONDS, pipe))
                 else:
@@ -123,7 +118,21 @@ class Copier:
                     return
                 self._idle_threads += 1
 
-    def _take_turn(self) -> tuple[_Pipe, bool]:
+    def _serve(self, pipe: _Pipe, flushed_key: str) -> bool:
+        """Returns whether the pipe should rest. It keeps its destination for as long as it holds bytes."""
+        must_pause = False
+        if held := int.from_bytes(fcntl.ioctl(pipe.descriptor, termios.FIONREAD, bytes(4)), sys.byteorder):
+            key, logs = pipe.capture.destination()
+            try:
+                must_pause = _copy(pipe, held, logs)
+            except OSError as error:  # What was not written is still in the pipe, which holds the task back.
+                self._send("failed", key, error.errno, f"Cannot write its {pipe.stream}: {error.strerror}")
+                return True
+        if flushed_key:
+            self._send("flushed", flushed_key, pipe.stream)
+        return must_pause
+
+    def _take_turn(self) -> tuple[_Pipe, str]:
         while True:
             if self._paused:
                 self.retry()
@@ -132,20 +141,19 @@ class Copier:
                     if (pipe := self._by_descriptor.get(descriptor)) and not pipe.is_busy:
                         self._idle_threads -= 1
                         self._last_turn = time.monotonic()
-                        must_confirm, pipe.must_confirm, pipe.is_busy = pipe.must_confirm, False, True
-                        return pipe, must_confirm
+                        flushed_key, pipe.flushed_key, pipe.is_busy = pipe.flushed_key, "", True
+                        return pipe, flushed_key
 
 
-def _copy(pipe: _Pipe) -> bool:
-    """Moves what the pipe holds now. Returns whether its writer should be slowed, to leave room for other tasks' files.
+def _copy(pipe: _Pipe, held: int, logs: LogSpec) -> bool:
+    """Moves what the pipe holds. Returns whether its writer should be slowed, to leave room for other tasks' files.
 
     `splice` takes from the pipe exactly what it has written, so neither an error nor SIGKILL loses or repeats a byte.
     """
-    left = held = int.from_bytes(fcntl.ioctl(pipe.descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
-    is_low = False
+    left, is_low = held, False
     while left:
-        count = min(left, pipe.logs.rotation[0]) if pipe.logs.rotation else left
-        log, size = logfiles.open_for(count, pipe.logs, pipe.stream)
+        count = min(left, logs.rotation[0]) if logs.rotation else left
+        log, size = logfiles.open_for(count, logs, pipe.stream)
         try:
             left -= _move(pipe.descriptor, log, count, size)
             is_low = held >= LARGE_BYTES and _is_nearly_full(os.fstatvfs(log))

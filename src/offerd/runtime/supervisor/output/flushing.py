@@ -29,11 +29,11 @@ class Flusher:
         self._last_signal, self._on_done, self._on_unwritable = last_signal, on_done, on_unwritable
         self._waiting: dict[str, tuple[set[str], float]] = {}  # The streams and the deadline, by key.
 
-    def flush(self, key: str) -> None:
+    def flush(self, key: str, pipes: str) -> None:
         """The task's processes must be gone, so that nothing more is written to its pipes."""
-        if streams := self._pipes.unwritten(key):
+        if streams := self._pipes.unwritten(pipes):
             self._waiting[key] = streams, time.monotonic() + TIMEOUT_SECONDS
-            self._ask_reaper(key)
+            self._ask_reaper(key, pipes)
         else:
             self._on_done(key, "")
 
@@ -51,14 +51,14 @@ class Flusher:
         elif not is_disk_full:
             self._on_unwritable(key, cause)
 
-    def _ask_reaper(self, key: str) -> None:
+    def _ask_reaper(self, key: str, pipes: str) -> None:
         if key not in self._waiting:
             return
         if self._last_signal(key) == signal.SIGKILL and self._is_overdue(key):
             self._finish(key, "Cannot write its logs: the disk does not answer")
         else:
-            self._pipes.channel.send("flush", key)
-            self._loop.call_later(REPEAT_SECONDS, partial(self._ask_reaper, key))
+            self._pipes.channel.send("flush", pipes, key)
+            self._loop.call_later(REPEAT_SECONDS, partial(self._ask_reaper, key, pipes))
 
     def _is_overdue(self, key: str) -> bool:
         return time.monotonic() > self._waiting[key][1]

@@ -56,8 +56,7 @@ TRANSITIONS: dict[tuple[Stage, Step], Stage] = {
 _OUTCOME = {name: name for name in ("pid", "status", "error", "limitation", "peak_memory", "is_dropped")}
 _RECORDED = _OUTCOME | {"group": "cgroup", "is_adopted": "uses_runc"}
 _RECORDED |= {it: it for it in ("parent", "marker", "survives", "notes", "logs", "leader", "birth", "leader_status")}
-_RECORDED["signal"] = "last_signal"
-_RECORDED["stop_signal"] = "stop_signal"
+_RECORDED |= {"signal": "last_signal", "stop_signal": "stop_signal", "pipes": "pipes"}
 
 
 class SupervisedProcess:
@@ -70,7 +69,11 @@ class SupervisedProcess:
         self.marker = plan.environment.get(SANDBOX_VARIABLE, "") if plan else ""  # Its descendants inherit this.
         self.survives = plan.survives if plan else 0
         self.notes = plan.notes if plan else None
-        self.cgroup = ""
+        self.cgroup, self.pipes = "", key  # Their names. In a series, both may be those of an earlier process.
+        # The next of its series may take them over if it has equal terms.
+        self.terms = (plan.user, plan.limits) if plan and not (plan.prelude or plan.parent or plan.stdio) else None
+        self.has_kept_cgroup = False
+        self.report_delay = plan.report_delay if plan else 0
         self.logs: LogSpec | None = None
         self.leader = 0  # The PID that leads its session: first the provisioner's, and then its own.
         self.birth = ""  # The leader's `procfs.birth`.
@@ -82,7 +85,7 @@ class SupervisedProcess:
         self.stop_signal = 0  # A DOCKER container's. See `STOP_SIGNAL_FILE`.
         self.descendants: Sequence[tuple[int, str]] = ()  # Without cgroups, the PID and birth of each at the SIGTERM.
         self.is_suspended = False  # It counts as ended by SIGTERM, but its exit would kill the rest of its namespace.
-        self.timer: Timer | None = None  # Ends its wait for its turn, and later reports its start.
+        self.timer: Timer | None = None  # Ends its wait for its turn, and later its `report_delay`.
         self.successor: SupervisedProcess | None = None  # The next of its series.
         self.is_dropped = False  # Its turn did not come.
         self.status: int | None = None
@@ -98,7 +101,9 @@ class SupervisedProcess:
         self.timer = timer
 
     def report(self) -> Record:
-        return {"key": self.key, "running": self.stage is not Stage.ENDED, **self._fields(_OUTCOME)}
+        if self.stage is Stage.ENDED:
+            return {"key": self.key, "running": False, **self._fields(_OUTCOME)}
+        return {"key": self.key, "running": True, "cgroup": self.cgroup, **self._fields(_OUTCOME)}
 
     def record(self) -> Record:
         """The journal's entry. A plan is large, so it is stored only while the launch is being provisioned."""

@@ -28,6 +28,8 @@ from offerd.runtime.supervisor.system.loop import EventLoop
 FIRST_RETRY_SECONDS = 0.001
 LAST_RETRY_SECONDS = 30.0  # A process that SIGKILL has not ended by now is stuck in the kernel.
 ABANDONED_GRACE_SECONDS = 3.0
+# A cgroup that has used more is not passed on, since what is left in memory, and the peak, would count for the next.
+MAX_PASSED_BYTES = 4 << 20
 
 
 class ProcessTable:
@@ -46,6 +48,7 @@ class ProcessTable:
         self.due_forks: dict[SupervisedProcess, tuple[Step, Callable[[], Child]]] = {}
         self.unreleased: set[Child] = set()  # Their launches may not be in the journal yet.
         self._nested: dict[str, set[SupervisedProcess]] = {}  # By the key of their parent container.
+        self._passed_on: set[str] = set()  # The cgroups that are used by a later process than they are named for.
         self._queue: ProvisioningQueue[SupervisedProcess] = ProvisioningQueue()
         self._preparing: set[SupervisedProcess] = set()
         self._lingering: set[SupervisedProcess] = set()
@@ -87,6 +90,8 @@ class ProcessTable:
                 os.kill(process.leader, signal.SIGKILL)  # The leader may not have made its process group yet.
         elif process.stage is not Stage.STARTING:  # Until `exec`, the supervisor's own handler would swallow it.
             self._deliver(process, number)
+        else:
+            self._end_report_delay(process)
 
     def evict(self, key: str, limitation: str, error: str) -> None:
         for process in filter(None, [self.live.get(key), *self._nested.get(key, ())]):
@@ -98,6 +103,8 @@ class ProcessTable:
     def limit(self, key: str, limits: CgroupLimits) -> None:
         process = self.live.get(key)
         if process.stage not in (Stage.WAITING, Stage.CLEARING) if process else key in self._nested:
+            if process:
+                process.terms = None
             try:
                 self._cgroups.limit(process.cgroup if process else key, limits)
             except OSError as error:
@@ -137,8 +144,9 @@ class ProcessTable:
         process.set_timer(None)
         with self._clearing_on_error(process):
             process.logs = logs_of(plan)
-            self._pipes.open(plan)
-            self._create_cgroups(process, plan)
+            self._pipes.open(process.pipes, plan)
+            if not process.cgroup:
+                self._create_cgroups(process, plan)
             if not plan.prelude:
                 self._schedule_program(process, plan)
             elif plan.is_queued:
@@ -158,11 +166,13 @@ class ProcessTable:
 
     def _create_cgroups(self, process: SupervisedProcess, plan: LaunchPlan) -> None:
         """Make ROOT/KEY, or ROOT/PARENT/KEY for a nested container. The process joins it after the fork."""
-        parent = self.known.get(plan.parent)
+        if parent := self.known.get(plan.parent):
+            self._end_report_delay(parent)
         if parent and parent.stage is not Stage.RUNNING:
             raise ValueError("the container that it was to run in is not running")
-        if parent and not plan.program:
-            parent.has_nested_runc = True
+        if parent:
+            parent.terms = None
+            parent.has_nested_runc |= not plan.program
         if plan.parent:
             siblings = self._nested.setdefault(plan.parent, set())
             siblings.add(process)
@@ -179,11 +189,12 @@ class ProcessTable:
 
     def _schedule_provisioner(self, process: SupervisedProcess, plan: LaunchPlan) -> None:
         process.uses_runc = not plan.program
-        execution = spawning.of_provisioner(plan, self._pipes.streams(plan))
+        execution = spawning.of_provisioner(plan, self._pipes.streams(process.pipes, plan))
         self.due_forks[process] = Step.FORK_PROVISIONER, partial(Child, execution)
 
     def _schedule_program(self, process: SupervisedProcess, plan: LaunchPlan, *, may_clone: bool = True) -> None:
-        execution = spawning.of_task(plan, self._pipes.streams(plan), self._cgroups.layout.join_files(process.cgroup))
+        streams = self._pipes.streams(process.pipes, plan)
+        execution = spawning.of_task(plan, streams, self._cgroups.layout.join_files(process.cgroup))
         # A parent's cgroup may be short of memory, and the kernel kills all that share the memory of its victim.
         make_child = clone_or_fork if may_clone and not plan.parent else Child
         self.due_forks[process] = Step.FORK, partial(make_child, execution)
@@ -191,7 +202,7 @@ class ProcessTable:
     def _fork(self, process: SupervisedProcess, step: Step, make_child: Callable[[], Child]) -> None:
         process.child = child = make_child()
         self._set_leader(process, child.pid, step)
-        self._loop.watch(child.channel, partial(self._hear_child, process, child))
+        self._listen(process, child)
         self.unreleased.add(child)
         if process.stage is Stage.PREPARING:
             self._preparing.add(process)
@@ -201,6 +212,9 @@ class ProcessTable:
         process.advance(step)
         process.leader, process.birth, process.leader_status = pid, procfs.birth(pid), None
         self.leaders[pid] = process
+
+    def _listen(self, process: SupervisedProcess, child: Child) -> None:
+        self._loop.watch(child.channel, partial(self._hear_child, process, child))
 
     def _hear_child(self, process: SupervisedProcess, child: Child) -> bool:
         """Handle the child's next message, and return whether there was one."""
@@ -212,9 +226,13 @@ class ProcessTable:
             child.close()
         elif message.startswith(READY) and process.child is child and self._record_start(process):
             child.release(message)
+            if process.report_delay and process.stage is Stage.STARTING and not process.last_signal:
+                self._loop.unwatch(child.channel)  # A brief process then wakes the supervisor only by its exit.
+                process.set_timer(self._loop.call_later(process.report_delay, partial(self._end_report_delay, process)))
             return True
         else:
             child.dismiss()
+            self._listen(process, child)
         if process.child is child:
             process.child = None
             if message and isinstance(child, ClonedChild):
@@ -224,6 +242,12 @@ class ProcessTable:
             elif process.stage is Stage.STARTING:
                 self._on_exec(process)
         return True
+
+    def _end_report_delay(self, process: SupervisedProcess) -> None:
+        if process.stage is Stage.STARTING and (child := process.child):
+            process.report_delay = 0
+            self._listen(process, child)
+            self._hear_child(process, child)
 
     def _record_start(self, process: SupervisedProcess) -> bool:
         self._record(process)
@@ -249,12 +273,9 @@ class ProcessTable:
 
     def _on_exec(self, process: SupervisedProcess) -> None:
         process.advance(Step.EXEC)
-        self._pipes.close_named_streams(process.key)
-        delay = process.plan.report_delay if process.plan else 0
+        self._pipes.close_named_streams(process.pipes)
         process.pid, process.plan = process.leader, None
-        if delay:
-            process.set_timer(self._loop.call_later(delay, lambda: self._report(process.report())))
-        else:
+        if not process.report_delay or process.leader_status is None:
             self._report(process.report())
         if process.last_signal:
             self._deliver(process, process.last_signal)
@@ -421,7 +442,20 @@ class ProcessTable:
             self._record(process)  # The kernel's count of kills goes with the cgroup.
         for nested in list(self._nested.get(process.key, ())):
             self.signal(nested.key, signal.SIGKILL)
-        self._remove_cgroup(process, FIRST_RETRY_SECONDS)
+        process.has_kept_cgroup = self._can_pass_on_cgroup(process)
+        if process.has_kept_cgroup:
+            self.flusher.flush(process.key, process.pipes)
+        else:
+            self._remove_cgroup(process, FIRST_RETRY_SECONDS)
+
+    def _can_pass_on_cgroup(self, process: SupervisedProcess) -> bool:
+        """Making and removing a cgroup and pipes would cost as much as all the rest of a brief process."""
+        return (
+            bool(process.successor and process.terms and process.terms == process.successor.terms)
+            and not process.limitation
+            and 0 < process.peak_memory <= MAX_PASSED_BYTES
+            and self._cgroups.is_empty(process.cgroup)
+        )
 
     def _remove_cgroup(self, process: SupervisedProcess, retry: float) -> None:
         uses_runc = process.uses_runc or process.has_nested_runc
@@ -429,7 +463,7 @@ class ProcessTable:
         if not is_gone and retry < LAST_RETRY_SECONDS:
             self._loop.call_later(retry, partial(self._remove_cgroup, process, retry * 1.5))
         else:
-            self.flusher.flush(process.key)
+            self.flusher.flush(process.key, process.pipes)
 
     def _end(self, key: str, cause_of_loss: str) -> None:
         process = self.live.pop(key)
@@ -441,21 +475,28 @@ class ProcessTable:
         process.set_timer(None)
         self._record(process)
         self._journal.try_to_write()  # First, or the next supervisor would miss the pipes of a task that has not ended.
-        self._pipes.close(key)
+        successor, process.successor = process.successor, None
+        successor = successor if successor and successor.stage is Stage.WAITING else None
+        self._passed_on.discard(process.cgroup)
+        if successor and process.has_kept_cgroup and not cause_of_loss:
+            successor.cgroup, successor.pipes = process.cgroup, process.pipes
+            self._passed_on.add(process.cgroup)
+        else:
+            self._pipes.close(process.pipes)
+            if process.has_kept_cgroup:
+                self._remove_unused_cgroup(process.cgroup, FIRST_RETRY_SECONDS)
         if process in (siblings := self._nested.get(process.parent, set())):
             siblings.remove(process)
             if not siblings:
                 del self._nested[process.parent]
                 self._remove_unused_cgroup(process.parent, FIRST_RETRY_SECONDS)
-        successor, process.successor = process.successor, None
-        has_successor = bool(successor and successor.stage is Stage.WAITING)
-        self._report(process.report(), may_wait=has_successor)  # Its resources are not free, so nobody waits for this.
-        if successor and has_successor:
+        self._report(process.report(), may_wait=bool(successor))  # Its slot is not free, so nobody waits for this.
+        if successor:
             self._pass_turn(process, successor)
 
     def _remove_unused_cgroup(self, key: str, retry: float) -> None:
         """A default executor's cgroup goes with its last task. It may have a process that keeps its namespaces."""
-        is_due = key not in self.known and key not in self._nested
+        is_due = not (key in self.live or key in self._nested or key in self._passed_on)
         if is_due and not self._cgroups.clear(key, uses_runc=True) and retry < LAST_RETRY_SECONDS:
             self._loop.call_later(retry, partial(self._remove_unused_cgroup, key, retry * 1.5))
 
@@ -479,12 +520,12 @@ class ProcessTable:
                 process.pid, process.status, process.error = process.pid or -1, None, "the machine restarted"
         self._journal.found.clear()
         self.live |= {key: process for key, process in self.known.items() if process.stage is not Stage.ENDED}
-        unheld = self._pipes.take_over({key: process.logs for key, process in self.live.items() if process.logs})
+        unheld = self._pipes.take_over({it.pipes: (it.key, it.logs) for it in self.live.values() if it.logs})
         for process in self.live.values():
             self._restore_indexes(process)
         groups = cache(marked_groups)
         for process in [it for it in self.live.values() if it.stage is not Stage.QUEUED]:
-            self._adopt(process, groups, were_pipes_held=process.key not in unheld)
+            self._adopt(process, groups, were_pipes_held=process.pipes not in unheld)
         for process in list(self.live.values()):
             self._restore_cgroups(process)
         for key in self._cgroups.top_level():  # A launch that was never recorded may not be repeated.
@@ -497,6 +538,8 @@ class ProcessTable:
     def _restore_indexes(self, process: SupervisedProcess) -> None:
         if process.parent:
             self._nested.setdefault(process.parent, set()).add(process)
+        if process.pipes != process.key:
+            self._passed_on.add(process.cgroup)
         if process.stage is Stage.STARTING:  # The journal does not record an `exec`.
             process.advance(Step.EXEC)
             process.pid = process.leader

@@ -22,7 +22,7 @@ P_PIDFD = 3
 _AT_FDCWD, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = -100, 1, 4
 _CLONE_NEWUTS, _CLONE_NEWNET = 0x4000000, 0x40000000
 _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE, _MS_SLAVE = 0x20, 0x1000, 0x4000, 0x40000, 0x80000
-_MNT_DETACH = 2
+_MNT_DETACH, _MFD_CLOEXEC = 2, 1
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # These have the same values for `mount`.
 _CORE_DUMPED = 0x80
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
@@ -62,6 +62,12 @@ def read_sender(descriptor: int) -> int:
     except BlockingIOError:
         return 0
     return int(pid) if code == _SI_USER else 0
+
+
+def memory_file(name: str) -> int:
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    _check(descriptor < 0, "memfd_create")
+    return descriptor
 
 
 def next_zombie() -> tuple[int, int] | None:
