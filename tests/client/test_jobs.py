@@ -243,6 +243,7 @@ def test_importing_the_package_loads_nothing_else():
 @in_loop
 async def test_brief_tasks_run_in_series_once_each_and_show_every_state(master, tmp_path, monkeypatch):
     monkeypatch.setattr("offerd.client.scheduler.pace.SERIES_SECONDS", 60)
+    monkeypatch.setattr("offerd.client.jobs.requested_job.MAX_PLACEMENTS", 1)  # A missed turn does not count.
     log, count, slow = tmp_path / "log", 60, 9
     script = f"echo $OFFERD_TASK_INDEX >> {log}; [ $OFFERD_TASK_INDEX != {slow} ] || sleep 1"
     async with Scheduler(master) as scheduler:

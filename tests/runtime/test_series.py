@@ -1,16 +1,22 @@
 """Processes that run one after another on one slot, on the real supervisor."""
 
 import dataclasses
+import os
 import signal
+import time
+
+import pytest
+
+from offerd.runtime.supervisor.processes.spares import MAX_AGE_SECONDS
 
 from .machine import shell
 from .test_output import WAIT
 
 
-def series(machine, *scripts):
+def series(machine, *scripts, **fields):
     keys = [machine.open() for _ in scripts]
     for earlier, key, script in zip(["", *keys], keys, scripts, strict=False):
-        machine.host.launch(machine.runs[key][0], dataclasses.replace(shell(script), runs_after=earlier))
+        machine.host.launch(machine.runs[key][0], dataclasses.replace(shell(script), runs_after=earlier, **fields))
     return keys
 
 
@@ -25,6 +31,55 @@ def test_each_starts_once_all_of_the_one_before_has_gone(machine, public, monkey
     keys = series(machine, script, "exit 3", script, script)
     assert endings(machine, keys) == [0, 3 << 8, 0, 0]
     assert machine.read(keys[3]) == f"{machine.reports[keys[3]].pid}\n"
+    assert machine.cgroups() == []
+
+
+@pytest.mark.parametrize(
+    ("script", "is_passed_on"),
+    [("echo one >&2", True), ("setsid sleep 60 & sleep 0.1", False), ("head -c 8000000 /dev/zero > big", False)],
+    ids=["small", "leaves a process", "leaves memory in use"],
+)
+def test_only_a_cgroup_that_is_as_good_as_new_is_passed_on(machine, monkeypatch, script, is_passed_on):
+    machine.require("memory", "pids")
+    monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
+    first, second = series(machine, script, "cat /proc/self/cgroup", report_delay=0.01)
+    assert endings(machine, [first, second]) == [0, 0]
+    is_young = machine.reports[first].seconds < MAX_AGE_SECONDS
+    assert (first if is_passed_on and is_young else second) in machine.read(second)
+    assert (machine.read(first), machine.read(second, "stderr")) == ("", "")
+    machine.until(lambda: machine.cgroups() == list((machine.work_dir / "supervisor/pipes").iterdir()) == [])
+
+
+@pytest.mark.parametrize("change", [{}, {"mem": 64}, {"role": "another"}], ids=["nothing", "limits", "tenant"])
+def test_cgroup_is_passed_on_between_equal_tasks_alone(machine, change):
+    machine.require("memory", "pids")
+    keys, began = [machine.open(mem=32), machine.open(**{"mem": 32} | change)], time.monotonic()
+    for key in keys:
+        machine.host.launch(machine.runs[key][0], dataclasses.replace(shell("cat /proc/self/cgroup"), report_delay=60))
+        assert endings(machine, [key]) == [0]
+    if change or time.monotonic() < began + MAX_AGE_SECONDS:
+        assert keys[bool(change)] in machine.read(keys[1])
+
+
+@pytest.mark.parametrize("victims", ["supervisor", "supervisor and reaper"])
+def test_passed_cgroup_and_pipes_outlast_every_daemon(machine, monkeypatch, victims):
+    machine.require("memory", "pids")
+    monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
+    first, second = series(machine, "echo first", f"echo before; {WAIT}; echo after", report_delay=0.01)
+    machine.until(lambda: second in machine.reports)
+    assert machine.line(second) == "before"
+    assert machine.statistics(second).processes >= 1
+    machine.host.forget(first)
+    machine.run("true")  # The supervisor has read all that came before.
+    machine.disconnect()
+    machine.kill_supervisor_and_reaper() if "reaper" in victims else os.kill(
+        machine.host.supervisor.pid, signal.SIGKILL
+    )
+    machine.connect()
+    assert machine.statistics(second).processes >= 1
+    (machine.sandbox(second) / "go").touch()
+    machine.ended(second)
+    assert (machine.read(first), machine.read(second)) == ("first\n", "before\nafter\n")
     assert machine.cgroups() == []
 
 
@@ -58,4 +113,20 @@ def test_start_of_a_brief_process_is_not_reported_by_itself(machine):
     key = machine.open()
     machine.host.launch(machine.runs[key][0], dataclasses.replace(shell("true"), report_delay=60))
     report = machine.until(lambda: machine.reports.get(key))
-    assert (report.running, report.status, report.pid > 0) == (False, 0, True)
+    assert (report.running, report.status, report.pid > 0, report.seconds > 0) == (False, 0, True, True)
+
+
+def test_signal_does_not_wait_for_the_report_of_the_start(machine):
+    key = machine.open()
+    machine.host.launch(machine.runs[key][0], dataclasses.replace(shell(f"echo up; {WAIT}"), report_delay=600))
+    machine.until((machine.sandbox(key) / "stdout").exists)
+    machine.line(key)
+    machine.host.signal(key, signal.SIGTERM)
+    machine.until(lambda: key in machine.reports)
+    assert machine.ended(key).status == signal.SIGTERM
+
+
+def test_program_that_is_not_found_is_named_although_its_start_is_reported_late(machine):
+    key = machine.open()
+    machine.host.launch(machine.runs[key][0], dataclasses.replace(shell("absent", shell=False), report_delay=600))
+    assert machine.until(lambda: machine.reports.get(key)).error == "No such file or directory: 'absent'"

@@ -76,6 +76,7 @@ class ProcessReport:
     is_dropped: bool = False  # The order to start it never reached the supervisor, or its turn did not come.
     image_digest: str = ""
     peak_memory: int = 0  # In bytes, once it has ended. Zero if that is not known.
+    seconds: float = 0  # From its turn until its end. Zero if that is not known.
     cgroup: str = ""  # While it runs.
 
 

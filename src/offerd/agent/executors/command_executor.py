@@ -11,7 +11,7 @@ from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.lifecycles import TaskEvent
 from offerd.agent.state.records import Capability, Executor, Framework, KillCause, Termination
-from offerd.model.slots.series import SERIES_SECONDS
+from offerd.model.slots.series import START_REPORT_SECONDS
 from offerd.model.units import format_time
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -51,10 +51,10 @@ def start(agent: Agent, executor: Executor, info: pb.TaskInfo, *, may_run_as_roo
     executor.variables = variables_of(info.command) | {"MESOS_ALLOCATION_ROLE": role}
     executor.checks = checks.declared_by(info)
     checkpoints.save_executor(agent, executor)
-    if not executor.parent and (earlier := predecessor(executor.framework, info)):
+    if not executor.parent and (earlier := executor.framework.executors.get(info.runs_after.value)):
         executor.runs_after = earlier.name
     skips_states = info.may_skip_states and not (info.command.uris or container_of(agent, executor, info))
-    delay = (SERIES_SECONDS if executor.runs_after else BRIEF_SECONDS) if skips_states else 0
+    delay = (START_REPORT_SECONDS if executor.runs_after else BRIEF_SECONDS) if skips_states else 0
     agent.launch(executor, process_spec(agent, executor, info, may_run_as_root=may_run_as_root, report_delay=delay))
     if skips_states:
         checkpoints.save_task(agent, task)
@@ -62,9 +62,10 @@ def start(agent: Agent, executor: Executor, info: pb.TaskInfo, *, may_run_as_roo
         _generate_update(agent, executor, pb.TASK_STARTING)
 
 
-def predecessor(framework: Framework, info: pb.TaskInfo) -> Executor | None:
-    """The executor of the task before this one in its series, if that has been launched and has not ended."""
-    return framework.executors.get(info.runs_after.value)
+def can_join_series(framework: Framework, info: pb.TaskInfo) -> bool:
+    """Whether the task before this one has been launched and has not ended, or else has had its turn."""
+    earlier = framework.tasks.get(info.runs_after.value)
+    return bool(earlier and earlier.executor and (earlier.executor.pid or not earlier.ended))
 
 
 def watch(agent: Agent, executor: Executor) -> None:
@@ -113,9 +114,8 @@ def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
 def _finish(
     agent: Agent, executor: Executor, termination: Termination, report: ProcessReport, *, as_executor: bool = False
 ) -> None:
-    if report.peak_memory:
-        peak = pb.TaskStatus(peak_memory_bytes=report.peak_memory).SerializePartialToString()
-        termination = termination._replace(details=termination.details + peak)
+    used = pb.TaskStatus(peak_memory_bytes=report.peak_memory or None, slot_seconds=report.seconds or None)
+    termination = termination._replace(details=termination.details + used.SerializePartialToString())
     runs.finish(agent, executor, termination, report.status, as_executor=as_executor)
 
 

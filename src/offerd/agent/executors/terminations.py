@@ -12,7 +12,9 @@ DROPPED_IN_RESTART = Termination(
     pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_RESTARTED, "Task launched during agent restart"
 )
 TURN_DID_NOT_COME = Termination(
-    pb.TASK_DROPPED, None, "The task before it in its series did not pass its slot on in time"
+    pb.TASK_DROPPED,
+    message="The task before it in its series did not pass its slot on in time",
+    details=pb.TaskStatus(has_missed_turn=True).SerializePartialToString(),
 )
 LIMITATIONS = {
     "mem": pb.TaskStatus.REASON_CONTAINER_LIMITATION_MEMORY,

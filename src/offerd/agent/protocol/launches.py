@@ -121,7 +121,7 @@ def _start_or_wait(agent: Agent, framework: Framework, order: LaunchOrder, tasks
         container_resources.reuse(agent, existing, resources)
     is_first = order.executor_id not in framework.pending_launches
     if order.is_command and order.tasks[0].HasField("runs_after"):  # It gets resources that a live task has.
-        if is_first and command_executor.predecessor(framework, order.tasks[0]):
+        if is_first and command_executor.can_join_series(framework, order.tasks[0]):
             _start(agent, order, tasks)
         else:
             _refuse(agent, order, tasks, terminations.TURN_DID_NOT_COME)

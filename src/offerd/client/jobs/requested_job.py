@@ -50,7 +50,7 @@ class RequestedJob(TrackedJob):
         self._vacant: OrderedDict[int, None] = OrderedDict()  # The indexes below `_next_index` that wait again.
         self._drops: Counter[int] = Counter()
         self._failures: Counter[int] = Counter()
-        self._preemptions: Counter[int] = Counter()
+        self._displacements: Counter[int] = Counter()  # Preemptions and missed turns, which are not the task's fault.
         self._is_regrouping = False  # A gang has lost a task, and waits again once the rest have ended.
         self._backoffs: dict[int, asyncio.TimerHandle] = {}
         self._last_backoffs: dict[int, tuple[float, float]] = {}  # By index: the delay, and when it ended.
@@ -127,7 +127,7 @@ class RequestedJob(TrackedJob):
         return info
 
     def _suffix(self, index: int) -> str:
-        earlier = self._drops[index] + self._failures[index] + self._preemptions[index]
+        earlier = self._drops[index] + self._failures[index] + self._displacements[index]
         return super()._suffix(index) or (f".{earlier}" if earlier else "")
 
     def _take_index(self) -> int:
@@ -144,11 +144,12 @@ class RequestedJob(TrackedJob):
             return self._on_member_ended(task, was_killed)
         if was_killed and not self._keep_alive:
             return task
+        has_missed_turn = task.state == "TASK_DROPPED" and task.raw is not None and task.raw.has_missed_turn
         if task.was_preempted:
-            self._preemptions[index] += 1
+            self._displacements[index] += 1
             self._vacate(task)
-        elif _never_ran(before, task) and self._drops[index] + 1 < MAX_PLACEMENTS:
-            self._drops[index] += 1
+        elif has_missed_turn or (_never_ran(before, task) and self._drops[index] + 1 < MAX_PLACEMENTS):
+            (self._displacements if has_missed_turn else self._drops)[index] += 1
             self._vacate(task)
             if before.state == "TASK_STAGING":
                 del self._latest[index]
@@ -167,7 +168,7 @@ class RequestedJob(TrackedJob):
         """A gang's tasks have been told each other's addresses, so they can only start again all together."""
         if not self._is_regrouping:
             if task.was_preempted:
-                self._preemptions.update(range(self.request.count))
+                self._displacements.update(range(self.request.count))
             elif not (task.succeeded or was_killed) and self._failures[task.index] < self._retries:
                 self._failures.update(range(self.request.count))
             else:

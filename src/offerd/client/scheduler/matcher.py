@@ -71,7 +71,7 @@ class OfferMatcher:
         self._requested = self._has_launched = False
         self._launches_until_ask = math.inf  # Finite while more tasks wait than one call can ask for.
         self._revived: set[str] = set()
-        self._series: dict[str, tuple[Pace, int, float]] = {}  # By its last task's ID: its length, and when it began.
+        self._paced: dict[str, tuple[Pace, bool]] = {}  # By task ID, with whether the task is the last of its series.
 
     def reset(self) -> None:
         """Forget offers, requests and revivals, which all end with the connection."""
@@ -120,9 +120,13 @@ class OfferMatcher:
 
     def updated(self, status: pb.TaskStatus) -> None:
         """Call this with each status update, from which the matcher learns how brief a job's tasks are."""
-        if status.state in _ENDED and (series := self._series.pop(status.task_id.value, None)):
-            pace, length, launched_at = series
-            pace.on_end(length, launched_at, self._clock.monotonic(), is_whole=status.state != pb.TASK_DROPPED)
+        if status.state in _ENDED and (paced := self._paced.pop(status.task_id.value, None)):
+            pace, is_last = paced
+            pace.running -= is_last
+            if status.state == pb.TASK_DROPPED:
+                pace.on_cut_short(self._clock.monotonic())
+            elif status.slot_seconds > 0:
+                pace.on_task_ran(status.slot_seconds)
 
     def rescinded(self, offer_id: str) -> None:
         self._held.pop(offer_id, None)
@@ -204,7 +208,7 @@ class OfferMatcher:
             job, pace = queue.first, queue.pace
             own = places[start : start + job.waiting]
             is_paced = job.waiting > len(own) and all(map(_takes_series, own)) and not are_related(job.request)
-            length = pace.length(job.waiting, len(own)) if is_paced else 1
+            length = pace.length(job.waiting, len(own), self._clock.monotonic()) if is_paced else 1
             try:
                 infos = job.launch([place for place in own for _ in range(length)], self._subscription.info)
             except Exception:  # The job raises it to its readers.
@@ -231,9 +235,9 @@ class OfferMatcher:
     def _begin_series(self, tasks: Sequence[pb.TaskInfo], pace: Pace) -> None:
         for earlier, task in pairwise(tasks):
             task.runs_after.value = earlier.task_id.value
-        if not tasks[-1].HasField("executor"):
-            pace.on_launch()
-            self._series[tasks[-1].task_id.value] = pace, len(tasks), self._clock.monotonic()
+            self._paced[earlier.task_id.value] = pace, False
+        self._paced[tasks[-1].task_id.value] = pace, True
+        pace.running += 1
 
     def _pass_on(self, merged: MergedOffer, launches: Launches) -> None:
         """Deal with a plain offer that no gang keeps."""

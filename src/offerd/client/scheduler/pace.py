@@ -2,29 +2,33 @@
 
 from offerd.model.slots.series import MAX_SERIES_TASKS, SERIES_SECONDS
 
-GROWTH = 4  # A series is at most so many times as long as the one that it is judged by.
+GROWTH = 4  # A series has at most so many tasks for each one that it is judged by.
+REMEMBERED_TASKS = 256
 PAUSE_SECONDS = 1.0  # After a series has been cut short, tasks are launched singly for so long.
 
 
 class Pace:
-    """Learns from each series of one job how many tasks fit into `SERIES_SECONDS`. A single task is a series too."""
+    """Learns how many tasks of one job fit into `SERIES_SECONDS`. A single task is a series too.
+
+    It goes by the times that agents report. Those leave out the way to the agent, which is what a series saves.
+    """
 
     def __init__(self, job_id: str) -> None:
         self.job_id = job_id
-        self._length = 1
-        self._running = 0  # How many series have not ended.
+        self.running = 0  # How many series have not ended.
+        self._mean_seconds, self._seen = 0.0, 0
         self._paused_until = 0.0
 
-    def length(self, waiting: int, slots: int) -> int:
+    def length(self, waiting: int, slots: int, now: float) -> int:
         """For each of so many new slots. Series shrink as the job nears its end, so that its slots finish together."""
-        return max(1, min(self._length, waiting // (self._running + slots + 1)))
+        if not self._seen or now < self._paused_until:
+            return 1
+        fitting, share = int(SERIES_SECONDS / self._mean_seconds), waiting // (self.running + slots + 1)
+        return max(1, min(fitting, share, GROWTH * self._seen, MAX_SERIES_TASKS))
 
-    def on_launch(self) -> None:
-        self._running += 1
+    def on_task_ran(self, seconds: float) -> None:
+        self._seen = min(self._seen + 1, REMEMBERED_TASKS)
+        self._mean_seconds += (seconds - self._mean_seconds) / self._seen
 
-    def on_end(self, length: int, launched_at: float, now: float, *, is_whole: bool) -> None:
-        self._running -= 1
-        if not is_whole:
-            self._paused_until = now + PAUSE_SECONDS
-        growth = min(GROWTH, SERIES_SECONDS / (now - launched_at)) if now > launched_at else GROWTH
-        self._length = min(int(length * growth), MAX_SERIES_TASKS) if now >= self._paused_until else 1
+    def on_cut_short(self, now: float) -> None:
+        self._mean_seconds, self._seen, self._paused_until = 0.0, 0, now + PAUSE_SECONDS

@@ -235,11 +235,11 @@ class Job:
 
     def _is_failure(self, attempt: Attempt, end: End) -> bool:
         if end.state is AttemptState.LOST:
-            return attempt.losses >= MAX_LOSSES
+            return attempt.losses >= MAX_LOSSES and not end.has_missed_turn
         return end.state is AttemptState.FAILED
 
     def _retry_after(self, attempt: Attempt, end: End, is_failure: bool) -> Retry:
-        is_loss, seconds = end.state is AttemptState.LOST, 0.0
+        is_loss, seconds = end.state is AttemptState.LOST and not end.has_missed_turn, 0.0
         if is_failure:
             first = self.stored.backoff
             seconds = min(first * 2.0 ** min(attempt.failures, 64), max(first, LONGEST_BACKOFF_SECONDS))

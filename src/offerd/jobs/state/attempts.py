@@ -31,7 +31,8 @@ class End(NamedTuple):
     peak_memory: float | None = None
     never_ran: bool = False  # The launch was lost or dropped, so it does not count as an attempt.
     is_refused: bool = False  # The task is not valid, or not allowed, so every other attempt would be refused too.
-    was_brief: bool = False  # It ended so soon that it was never reported as running.
+    has_missed_turn: bool = False  # Its series was cut short, which says nothing of the task or of its agent.
+    started: float | None = None  # Set if it ended so soon that it was never reported as running.
 
 
 def is_summary_of_end(status: pb.TaskStatus) -> bool:
@@ -44,8 +45,9 @@ def end_of(attempt: Attempt, status: pb.TaskStatus, now: float) -> End:
     """Read an update whose state is one of `ENDED`."""
     time = status.timestamp if status.uuid and status.timestamp else now
     peak = round(status.peak_memory_bytes / MEGABYTE, 1) if status.HasField("peak_memory_bytes") else None
+    started = time - status.slot_seconds if status.has_skipped_states else None
     if status.state == pb.TASK_FINISHED or attempt.is_finished:
-        return End(AttemptState.SUCCEEDED, time, exit_code=0, peak_memory=peak, was_brief=status.has_skipped_states)
+        return End(AttemptState.SUCCEEDED, time, exit_code=0, peak_memory=peak, started=started)
     if status.state in PARTITION_AWARE_STATES or status.state == pb.TASK_LOST:
         state = AttemptState.LOST
     elif attempt.is_killed and status.state == pb.TASK_KILLED:
@@ -54,7 +56,9 @@ def end_of(attempt: Attempt, status: pb.TaskStatus, now: float) -> End:
         state = _BY_REASON.get(status.reason, AttemptState.FAILED)
     is_unknown_to_agent = status.state == pb.TASK_GONE and status.reason == _Status.REASON_RECONCILIATION
     cause = status.message[:MAX_CAUSE_LENGTH] or pb.TaskState.Name(status.state)
-    if status.HasField("healthy") and not status.healthy and "health" not in cause.lower():
+    if status.state == pb.TASK_UNREACHABLE:  # Mesos's words speak of a health check, which is not the task's.
+        cause = "Its agent became unreachable."
+    elif status.HasField("healthy") and not status.healthy and "health" not in cause.lower():
         cause = f"Its health check failed. {cause}"
     return End(
         state,
@@ -64,14 +68,15 @@ def end_of(attempt: Attempt, status: pb.TaskStatus, now: float) -> End:
         peak,
         never_ran=attempt.started is None and (status.state == pb.TASK_DROPPED or is_unknown_to_agent),
         is_refused=status.state == pb.TASK_ERROR,
-        was_brief=status.has_skipped_states,
+        has_missed_turn=status.has_missed_turn,
+        started=started,
     )
 
 
 def fields_of(attempt: Attempt, framework_id: str, end: End | None = None) -> dict[str, Any]:
     """The fields of an `AttemptRecord`."""
     live = AttemptState.RUNNING if attempt.started else AttemptState.STARTING
-    started = end.time if end and end.was_brief else attempt.started
+    started = (end and end.started) or attempt.started
     fields = {
         "index": attempt.index,
         "number": attempt.number,

@@ -8,8 +8,9 @@ from offerd.model.resources.algebra import Resources
 from offerd.model.slots.fitting import is_interchangeable
 
 MAX_SERIES_TASKS = 64
-SERIES_SECONDS = 0.1  # How long a series is meant to take. The agent may keep its updates for as long.
-TURN_SECONDS = 0.4  # A task whose turn has not come by then is dropped, so that its framework can place it elsewhere.
+SERIES_SECONDS = 0.2  # How long a series is meant to take.
+START_REPORT_SECONDS = 0.1  # With `may_skip_states`, a task of a series that ends so soon has one update: its last.
+TURN_SECONDS = 0.5  # A task whose turn has not come by then is dropped, so that its framework can place it elsewhere.
 
 
 def can_pass_on(resources: Resources) -> bool:

@@ -151,6 +151,7 @@ class LaunchPlanner:
             survives=spec.survives,
             report_delay=spec.report_delay,
             turn=(spec.runs_after, TURN_SECONDS) if spec.runs_after else None,
+            tenant=(container.allotment.role, container.run.framework_id),
             user=account,
             rlimits=list(rlimits.values()),
             # Otherwise any user could become root, by mounting a file of their own on /etc/passwd and running `su`.
@@ -216,7 +217,6 @@ class LaunchPlanner:
             prelude_environment={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             scratch=str(scratch),
             is_queued=True,
-            tenant=(container.allotment.role, container.run.framework_id),
         )
 
 

@@ -18,7 +18,7 @@ from offerd.runtime.filesystem.paths import file_name, file_names, host_errors
 from offerd.runtime.supervisor.protocol import User
 from offerd.runtime.supervisor.system.linux import opened
 
-MODE = 0o750
+MODE, _PARENT_MODE = 0o750, 0o755
 _DEPTH_BELOW_ROOT = 6  # AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs
 _OWNER_FILE = "principal"  # It lies beside a framework's `executors`.
 
@@ -74,9 +74,7 @@ class Sandboxes:
                 _nest(sandbox, self.live.get(run.parent, sandbox), is_task=not run.name)
                 return
             self._check_is_sandbox(run)
-            make_directories(sandbox.path, MODE)
-            if run.agent_id:
-                _replace_link(self.path(run._replace(container_id="latest")), sandbox.path)
+            _make_run(sandbox.path) if run.agent_id else make_directories(sandbox.path, MODE)
 
     def record_owner(self, run: Run, principal: str) -> None:
         """Sandboxes outlast the agent's record of their framework. Without this file, no user could read them later."""
@@ -149,9 +147,18 @@ def make_directories(path: str, mode: int) -> None:
     try:
         os.mkdir(path, mode)
     except FileNotFoundError:
-        make_directories(path.rpartition("/")[0], 0o755)
+        make_directories(path.rpartition("/")[0], _PARENT_MODE)
         os.mkdir(path, mode)
     os.chmod(path, mode)
+
+
+def _make_run(sandbox: str) -> None:
+    runs = sandbox.rpartition("/")[0]
+    with contextlib.suppress(FileExistsError):  # Most executors run once, so their directories are new too.
+        make_directories(runs.rpartition("/")[0], _PARENT_MODE)
+        make_directories(runs, _PARENT_MODE)
+    make_directories(sandbox, MODE)
+    _replace_link(f"{runs}/latest", sandbox)
 
 
 def _nest(sandbox: Sandbox, parent: Sandbox, *, is_task: bool) -> None:

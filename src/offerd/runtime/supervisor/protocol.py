@@ -10,10 +10,10 @@
                  REPORT                                     whenever a process starts or ends
                  NUMBER                                     so many more requests have been carried out
 
-A REPORT is {"key", "pid", "running", "cgroup", "status", "error", "limitation", "peak_memory", "is_dropped"}, where
-`status` is a wait status. An ended process is reported to every new agent until one says `forget`. An upgraded agent
-meets the supervisor of the older release, so a change to these messages, to the names of the fields below or to the
-journal needs a new VERSION. Only a key that is added to `CgroupLimits` needs none.
+A REPORT is {"key", "pid", "running", "cgroup", "status", "error", "limitation", "peak_memory", "seconds",
+"is_dropped"}, where `status` is a wait status. An ended process is reported to every new agent until one says `forget`.
+An upgraded agent meets the supervisor of the older release, so a change to these messages, to the names of the fields
+below or to the journal needs a new VERSION. Only a key that is added to `CgroupLimits` needs none.
 """
 
 from collections.abc import Sequence

@@ -269,6 +269,7 @@ class Supervisor:
                 break
             time.sleep(0.01)
             self._table.reap()
+        self._table.spares.clear()
         self._table.rewrite_journal()
         layout.release(self._layout)
         if self._epilogue.exists():

@@ -22,16 +22,15 @@ def end_all_tasks(work_dir: Path) -> None:
     if connection := dialing.dial(directory, version1.SOCKET_NAME):
         _stop(connection)
     for home in (directory / version1.SUCCESSOR, directory):
-        if connection := dialing.dial(home):
-            _stop(connection)
-        elif journal.has_unended(journal.read(home / JOURNAL_NAME)):
+        was_reached = (connection := dialing.dial(home)) and _stop(connection)
+        if not was_reached and journal.has_unended(journal.read(home / JOURNAL_NAME)):
             connection, reaper = dialing.spawn(home, "")
             _stop(connection)
             reaper.wait()
 
 
-def _stop(connection: socket.socket) -> None:
-    # A supervisor that is just exiting hangs up without a greeting.
+def _stop(connection: socket.socket) -> bool:
+    """Returns False if the supervisor was exiting, or had just been killed."""
     with connection, contextlib.suppress(ConnectionError, ProcessLookupError, ValueError):
         connection.settimeout(STOP_SECONDS)
         with connection.makefile("rb") as lines:
@@ -42,6 +41,8 @@ def _stop(connection: socket.socket) -> None:
             else:
                 connection.sendall(b'{"stop": {}}\n')
             select.select([process], [], [], STOP_SECONDS)
+        return True
+    return False
 
 
 if __name__ == "__main__":

@@ -3021,6 +3021,8 @@ class TaskStatus(_message.Message):
     LIMITATION_FIELD_NUMBER: _builtins.int
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     HAS_SKIPPED_STATES_FIELD_NUMBER: _builtins.int
+    SLOT_SECONDS_FIELD_NUMBER: _builtins.int
+    HAS_MISSED_TURN_FIELD_NUMBER: _builtins.int
     state: Global___TaskState.ValueType
     data: _builtins.bytes
     message: _builtins.str
@@ -3033,6 +3035,10 @@ class TaskStatus(_message.Message):
     """offerd: in a task's last update, the most memory that it had in use."""
     has_skipped_states: _builtins.bool
     """offerd: the command has started, and this is its first update. See TaskInfo.may_skip_states."""
+    slot_seconds: _builtins.float
+    """offerd: in a command's last update, how long it took to fetch and to run."""
+    has_missed_turn: _builtins.bool
+    """offerd: with TASK_DROPPED, its series was cut short before it."""
     @_builtins.property
     def task_id(self) -> Global___TaskID: ...
     @_builtins.property
@@ -3070,10 +3076,12 @@ class TaskStatus(_message.Message):
         limitation: Global___TaskResourceLimitation | None = ...,
         peak_memory_bytes: _builtins.int | None = ...,
         has_skipped_states: _builtins.bool | None = ...,
+        slot_seconds: _builtins.float | None = ...,
+        has_missed_turn: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "has_skipped_states", b"has_skipped_states", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "has_missed_turn", b"has_missed_turn", "has_skipped_states", b"has_skipped_states", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "slot_seconds", b"slot_seconds", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "has_skipped_states", b"has_skipped_states", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "has_missed_turn", b"has_missed_turn", "has_skipped_states", b"has_skipped_states", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "slot_seconds", b"slot_seconds", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

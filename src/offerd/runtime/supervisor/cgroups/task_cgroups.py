@@ -80,7 +80,7 @@ class Cgroups:
     def is_empty(self, cgroup: str) -> bool:
         """False also if that is not known. Unlike `members`, this counts the cgroups that a task has made below it."""
         pids = self.layout.roots.get("pids")
-        return bool(pids) and procfs.read(f"{pids}/{cgroup}/pids.current") == b"0\n"
+        return bool(pids) and procfs.read(f"{pids}/{cgroup}/pids.current", is_short=True) == b"0\n"
 
     def clear(self, cgroup: str, *, uses_runc: bool = False) -> bool:
         """Kill what is in the cgroup, and return whether it is gone. If it is not, call again."""

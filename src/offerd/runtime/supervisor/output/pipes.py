@@ -3,7 +3,7 @@
 The pipes have names, so that a new supervisor can open them again. A task has them open for writing alone, since
 programs such as `tail -f` and asyncio take a stdout that can be read for one that has been closed. See also `holder`.
 
-A pair of pipes is named by the key of the process that it was made for. The next of a series may take it over.
+A pair of pipes is named by the key of the process that it was made for. A later one may take it over.
 """
 
 import contextlib

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from offerd.runtime.supervisor.output.logfiles import LogSpec
 from offerd.runtime.supervisor.processes.children import Child
@@ -10,7 +10,7 @@ from offerd.runtime.supervisor.protocol import SANDBOX_VARIABLE, LaunchPlan, Rec
 from offerd.runtime.supervisor.system.loop import Timer
 
 
-class Stage(Enum):
+class Stage(IntEnum):
     """The journal stores these names."""
 
     WAITING = auto()  # For its turn in a series. It is not in the journal, so the next supervisor does not know it.
@@ -23,7 +23,7 @@ class Stage(Enum):
     ENDED = auto()
 
 
-class Step(Enum):
+class Step(IntEnum):
     TURN = auto()
     FORK_PROVISIONER = auto()
     PROVISIONED = auto()
@@ -53,7 +53,7 @@ TRANSITIONS: dict[tuple[Stage, Step], Stage] = {
 }
 
 # Attributes, by their keys in reports and in the journal.
-_OUTCOME = {name: name for name in ("pid", "status", "error", "limitation", "peak_memory", "is_dropped")}
+_OUTCOME = {name: name for name in ("pid", "status", "error", "limitation", "peak_memory", "seconds", "is_dropped")}
 _RECORDED = _OUTCOME | {"group": "cgroup", "is_adopted": "uses_runc"}
 _RECORDED |= {it: it for it in ("parent", "marker", "survives", "notes", "logs", "leader", "birth", "leader_status")}
 _RECORDED |= {"signal": "last_signal", "stop_signal": "stop_signal", "pipes": "pipes"}
@@ -69,10 +69,8 @@ class SupervisedProcess:
         self.marker = plan.environment.get(SANDBOX_VARIABLE, "") if plan else ""  # Its descendants inherit this.
         self.survives = plan.survives if plan else 0
         self.notes = plan.notes if plan else None
-        self.cgroup, self.pipes = "", key  # Their names. In a series, both may be those of an earlier process.
-        # The next of its series may take them over if it has equal terms.
-        self.terms = (plan.user, plan.limits) if plan and not (plan.prelude or plan.parent or plan.stdio) else None
-        self.has_kept_cgroup = False
+        self.cgroup, self.pipes = "", key  # Their names. Both may be those of an earlier process: see `spares`.
+        self.terms, self.cgroup_made_at = "", 0.0
         self.report_delay = plan.report_delay if plan else 0
         self.logs: LogSpec | None = None
         self.leader = 0  # The PID that leads its session: first the provisioner's, and then its own.
@@ -90,6 +88,7 @@ class SupervisedProcess:
         self.is_dropped = False  # Its turn did not come.
         self.status: int | None = None
         self.error = self.limitation = ""
+        self.began_at = self.seconds = 0.0  # When its turn came, and how long it took from then. Zero if not known.
         self.peak_memory = 0  # In bytes, once it has ended. Zero if that is not known.
 
     def advance(self, step: Step) -> None:

@@ -7,6 +7,7 @@ that it printed is in its logs. The sections below follow the stages in `process
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import filterfalse
@@ -14,7 +15,7 @@ from itertools import filterfalse
 from offerd.runtime.supervisor.cgroups.task_cgroups import Cgroups
 from offerd.runtime.supervisor.output.flushing import Flusher
 from offerd.runtime.supervisor.output.pipes import OutputPipes, logs_of
-from offerd.runtime.supervisor.processes import spawning, terminating
+from offerd.runtime.supervisor.processes import spares, spawning, terminating
 from offerd.runtime.supervisor.processes.children import READY, Child, ClonedChild, clone_or_fork
 from offerd.runtime.supervisor.processes.inherited import POLL_SECONDS, InheritedProcesses, was_never_released
 from offerd.runtime.supervisor.processes.journal import ProcessJournal
@@ -28,8 +29,6 @@ from offerd.runtime.supervisor.system.loop import EventLoop
 FIRST_RETRY_SECONDS = 0.001
 LAST_RETRY_SECONDS = 30.0  # A process that SIGKILL has not ended by now is stuck in the kernel.
 ABANDONED_GRACE_SECONDS = 3.0
-# A cgroup that has used more is not passed on, since what is left in memory, and the peak, would count for the next.
-MAX_PASSED_BYTES = 4 << 20
 
 
 class ProcessTable:
@@ -48,7 +47,8 @@ class ProcessTable:
         self.due_forks: dict[SupervisedProcess, tuple[Step, Callable[[], Child]]] = {}
         self.unreleased: set[Child] = set()  # Their launches may not be in the journal yet.
         self._nested: dict[str, set[SupervisedProcess]] = {}  # By the key of their parent container.
-        self._passed_on: set[str] = set()  # The cgroups that are used by a later process than they are named for.
+        self._passed_on: set[str] = set()  # The cgroups that have outlived the process that they are named for.
+        self.spares = spares.Spares(loop, self._remove_spare)
         self._queue: ProvisioningQueue[SupervisedProcess] = ProvisioningQueue()
         self._preparing: set[SupervisedProcess] = set()
         self._lingering: set[SupervisedProcess] = set()
@@ -104,7 +104,7 @@ class ProcessTable:
         process = self.live.get(key)
         if process.stage not in (Stage.WAITING, Stage.CLEARING) if process else key in self._nested:
             if process:
-                process.terms = None
+                process.terms = ""
             try:
                 self._cgroups.limit(process.cgroup if process else key, limits)
             except OSError as error:
@@ -141,6 +141,11 @@ class ProcessTable:
         plan = process.plan
         assert plan
         process.advance(Step.TURN)
+        process.began_at = process.cgroup_made_at = time.monotonic()
+        process.terms = spares.terms_of(plan)
+        if spare := self.spares.take(process.terms):
+            process.cgroup, process.cgroup_made_at = spare
+            process.pipes = process.cgroup
         process.set_timer(None)
         with self._clearing_on_error(process):
             process.logs = logs_of(plan)
@@ -171,7 +176,7 @@ class ProcessTable:
         if parent and parent.stage is not Stage.RUNNING:
             raise ValueError("the container that it was to run in is not running")
         if parent:
-            parent.terms = None
+            parent.terms = ""
             parent.has_nested_runc |= not plan.program
         if plan.parent:
             siblings = self._nested.setdefault(plan.parent, set())
@@ -370,7 +375,8 @@ class ProcessTable:
         """Write a zombie's status to the journal. Once it is reaped, the kernel would tell no later supervisor."""
         if leader := self.leaders.get(pid):
             leader.leader_status = status
-            self._journal.note(leader.key, leader.record() if leader.child else {"leader_status": status})
+            is_recorded = leader.child not in self.unreleased
+            self._journal.note(leader.key, {"leader_status": status} if is_recorded else leader.record())
         else:  # A process that runc started can exit before its provisioner does.
             for process in self._preparing:
                 if _pid_from_runc(process) == pid:
@@ -442,20 +448,13 @@ class ProcessTable:
             self._record(process)  # The kernel's count of kills goes with the cgroup.
         for nested in list(self._nested.get(process.key, ())):
             self.signal(nested.key, signal.SIGKILL)
-        process.has_kept_cgroup = self._can_pass_on_cgroup(process)
-        if process.has_kept_cgroup:
+        is_fit = process.terms and not process.limitation and spares.is_fit(process.cgroup_made_at, process.peak_memory)
+        if is_fit and self._cgroups.is_empty(process.cgroup):
+            self._passed_on.add(process.cgroup)
             self.flusher.flush(process.key, process.pipes)
         else:
+            self._passed_on.discard(process.cgroup)
             self._remove_cgroup(process, FIRST_RETRY_SECONDS)
-
-    def _can_pass_on_cgroup(self, process: SupervisedProcess) -> bool:
-        """Making and removing a cgroup and pipes would cost as much as all the rest of a brief process."""
-        return (
-            bool(process.successor and process.terms and process.terms == process.successor.terms)
-            and not process.limitation
-            and 0 < process.peak_memory <= MAX_PASSED_BYTES
-            and self._cgroups.is_empty(process.cgroup)
-        )
 
     def _remove_cgroup(self, process: SupervisedProcess, retry: float) -> None:
         uses_runc = process.uses_runc or process.has_nested_runc
@@ -471,28 +470,31 @@ class ProcessTable:
             causes = filter(None, [process.error.rstrip("."), cause_of_loss, "The end of its output is lost."])
             process.limitation, process.error = process.limitation or "disk", ". ".join(dict.fromkeys(causes))
         process.advance(Step.FLUSHED)
-        process.logs = None
+        process.logs, process.seconds = None, process.began_at and round(time.monotonic() - process.began_at, 6)
         process.set_timer(None)
         self._record(process)
         self._journal.try_to_write()  # First, or the next supervisor would miss the pipes of a task that has not ended.
-        successor, process.successor = process.successor, None
-        successor = successor if successor and successor.stage is Stage.WAITING else None
-        self._passed_on.discard(process.cgroup)
-        if successor and process.has_kept_cgroup and not cause_of_loss:
-            successor.cgroup, successor.pipes = process.cgroup, process.pipes
-            self._passed_on.add(process.cgroup)
-        else:
+        if process.cgroup not in self._passed_on:
             self._pipes.close(process.pipes)
-            if process.has_kept_cgroup:
-                self._remove_unused_cgroup(process.cgroup, FIRST_RETRY_SECONDS)
+        elif cause_of_loss:
+            self._remove_spare(process.cgroup)
+        else:
+            self.spares.put(process.terms, process.cgroup, process.cgroup_made_at)
         if process in (siblings := self._nested.get(process.parent, set())):
             siblings.remove(process)
             if not siblings:
                 del self._nested[process.parent]
                 self._remove_unused_cgroup(process.parent, FIRST_RETRY_SECONDS)
-        self._report(process.report(), may_wait=bool(successor))  # Its slot is not free, so nobody waits for this.
-        if successor:
+        successor, process.successor = process.successor, None
+        has_successor = bool(successor and successor.stage is Stage.WAITING)
+        self._report(process.report(), may_wait=has_successor)  # Its resources are not free, so nobody waits for this.
+        if successor and has_successor:
             self._pass_turn(process, successor)
+
+    def _remove_spare(self, name: str) -> None:
+        self._passed_on.remove(name)
+        self._pipes.close(name)
+        self._remove_unused_cgroup(name, FIRST_RETRY_SECONDS)
 
     def _remove_unused_cgroup(self, key: str, retry: float) -> None:
         """A default executor's cgroup goes with its last task. It may have a process that keeps its namespaces."""

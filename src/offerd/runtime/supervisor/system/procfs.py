@@ -14,11 +14,15 @@ _PF_FORKNOEXEC = 0x40
 READ_BYTES = 1 << 16
 
 
-def read(path: str) -> bytes:
+def read(path: str, *, is_short: bool = False) -> bytes:
+    """`is_short` is for a file that the kernel gives whole in one read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return b"".join(iter(lambda: os.read(descriptor, READ_BYTES), b""))
+            chunks = [os.read(descriptor, READ_BYTES)]
+            while chunks[-1] and not is_short:
+                chunks.append(os.read(descriptor, READ_BYTES))
+            return b"".join(chunks)
         finally:
             os.close(descriptor)
     except OSError:
@@ -38,7 +42,7 @@ def write(path: str, value: object) -> None:
 
 def number(path: str) -> int:
     """Returns 0 if the file is missing or says `max`."""
-    return int(text) if (text := read(path).strip()).isdigit() else 0
+    return int(text) if (text := read(path, is_short=True).strip()).isdigit() else 0
 
 
 def max_threads() -> int:
@@ -56,7 +60,7 @@ def counter(path: str, name: bytes) -> int:
 
 
 def stat(pid: int) -> list[bytes]:
-    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return read(f"/proc/{pid}/stat", is_short=True).rpartition(b")")[2].split()
 
 
 def status(pid: int) -> dict[bytes, bytes]:

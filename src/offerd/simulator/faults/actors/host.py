@@ -28,15 +28,17 @@ class Program:
     process: Process
     pid: int
     outlives_agent: bool
+    began_at: float
     on_terminate: Callable[[], object] = lambda: None
     on_abandoned: Callable[[], object] = lambda: None  # Called if it is killed when its agent dies.
     status: int | None = None
+    seconds: float = 0
     is_status_lost: bool = False
     is_healthy: bool = False
 
     def report(self) -> ProcessReport:
         status = None if self.is_status_lost else self.status
-        return ProcessReport(self.run.container_id, self.pid, self.status is None, status)
+        return ProcessReport(self.run.container_id, self.pid, self.status is None, status, seconds=self.seconds)
 
     def exit_slowly(self, status: int) -> None:
         env = self.supervisor.env
@@ -47,7 +49,7 @@ class Program:
 
     def exit(self, status: int) -> None:
         if self.process.alive:
-            self.status = status
+            self.status, self.seconds = status, self.process.monotonic() - self.began_at
             self.process.die()
             self.supervisor.report(self)
             self.supervisor.pass_turn(self)
@@ -92,7 +94,8 @@ class VirtualSupervisor:
                 self._reports.append(self._agent.call_later(REPORT_SECONDS, self._on_report, report))
 
     def _start(self, run: Run, command: ProcessSpec) -> None:
-        program = Program(self, run, self.env.process(self.hostname), next(self._pids), command.survives > 0)
+        process = self.env.process(self.hostname)
+        program = Program(self, run, process, next(self._pids), command.survives > 0, process.monotonic())
         self.programs[run.container_id] = program
         if command.report_delay:  # Some simulated tasks must end within it, and none is as brief as a real one.
             program.process.call_later(command.report_delay * BRIEF_FACTOR, self.report, program)
