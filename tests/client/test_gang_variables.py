@@ -1,7 +1,12 @@
+import socket
+
+import psutil
 import pytest
 
 from offerd import Agent, Command, InvalidError, Request, Slot
+from offerd.cli import main
 from offerd.client.jobs.gangs import gang_variables
+from offerd.net.interfaces import interface_with
 
 
 def members(hosts, **settings):
@@ -20,6 +25,22 @@ def test_local_ranks_count_the_tasks_of_one_agent():
 
 def test_the_local_rank_of_a_task_with_gpus_names_a_gpu_that_it_sees():
     assert [it["LOCAL_RANK"] for it in members("aa", gpus=1)] == ["0", "0"]
+
+
+def test_gloo_is_told_the_interface_of_its_agent_unless_the_user_names_another(cluster, capfd):
+    cluster.add_agent()
+    run = ["run", "--master", cluster.master.address, "--gang", "--torch"]
+    for options, expected in ([], "lo\n"), (["--env=GLOO_SOCKET_IFNAME=ib0"], "ib0\n"):
+        assert not main([*run, *options, "printenv", "GLOO_SOCKET_IFNAME"])
+        assert capfd.readouterr().out == expected
+
+
+def test_each_address_leads_to_its_interface():
+    names = {
+        it.address: name for name, own in psutil.net_if_addrs().items() for it in own if it.family == socket.AF_INET
+    }
+    assert {address: interface_with(address) for address in names} == names
+    assert interface_with("255.255.255.255") == ""
 
 
 def test_torch_has_a_port_beside_those_that_were_asked_for():

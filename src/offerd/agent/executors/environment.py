@@ -5,6 +5,7 @@ from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import ApiContainer, Executor, ExecutorKind
 from offerd.model.parsers import format_duration
 from offerd.model.services import address_of
+from offerd.model.tasks import INTERFACE_VARIABLE
 from offerd.wire.proto import mesos_pb2 as pb
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -72,7 +73,10 @@ def invocation(info: pb.CommandInfo) -> tuple[str, list[str]]:
 
 
 def _environment(agent: Agent, executor: Executor) -> dict[str, str]:
-    return base_environment(agent) | _mesos_variables(agent, executor) | executor.variables
+    variables = base_environment(agent) | _mesos_variables(agent, executor) | executor.variables
+    if (name := variables.get(INTERFACE_VARIABLE, "")).isidentifier() and agent.config.interface:
+        variables.setdefault(name, agent.config.interface)
+    return variables
 
 
 def _mesos_variables(agent: Agent, executor: Executor) -> dict[str, str]:

@@ -41,6 +41,7 @@ class AgentConfig:
     info: pb.AgentInfo  # Without an ID.
     pid: str
     master: str
+    interface: str = ""  # The network interface that has the address in `pid`, if any does.
     environment: Mapping[str, str] = field(default_factory=dict)
     default_container: pb.ContainerInfo | None = None
     acls: Acls | None = None

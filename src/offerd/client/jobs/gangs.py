@@ -7,6 +7,7 @@ from math import ceil
 from offerd.client.jobs.request import Request
 from offerd.client.jobs.task import Slot
 from offerd.model.errors import InvalidError
+from offerd.model.tasks import INTERFACE_VARIABLE
 
 MAX_VARIABLE_BYTES = 128 << 10  # Linux starts no program that has a longer environment variable.
 
@@ -32,6 +33,8 @@ def _torch_variables(request: Request, slots: Sequence[Slot]) -> list[dict[str, 
         "MASTER_ADDR": slots[0].agent.hostname,
         "MASTER_PORT": str(slots[0].ports[-1]),
         "OMP_NUM_THREADS": str(ceil(request.cpus) or 1),  # By default, each task starts a thread for every core.
+        # Gloo would listen at the address of the machine's own name, which is often one of loopback.
+        INTERFACE_VARIABLE: "GLOO_SOCKET_IFNAME",
     }
     # Programs take LOCAL_RANK for the number of their GPU. A task sees only its own, so it counts as a machine.
     machines = [slot.index if request.gpus else slot.agent.id for slot in slots]

@@ -30,6 +30,7 @@ from offerd.model.access.users import AGENT_PREFIX
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.text_forms import parse_attributes
 from offerd.net.auth.login_tokens import TokenReader
+from offerd.net.interfaces import interface_with
 from offerd.net.libprocess.transport import by_full_name
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.host import LinuxHost
@@ -105,6 +106,7 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
         info=info,
         pid=shell.pid,
         master=master,
+        interface=interface_with(shell.ip),
         environment={**inherited, **executor_variables(flags), **(flags.executor_environment_variables or {})},
         default_container=flags.default_container_info,
         acls=flags.acls,
