@@ -3,7 +3,7 @@
 import { action } from "./action.js";
 import { connection, get, post } from "./api.js";
 import { h } from "./dom.js";
-import { counted, own, resourceNames, resourceTitle } from "./format.js";
+import { counted, isSize, own, resourceNames, resourceTitle } from "./format.js";
 import { href } from "./route.js";
 import { checkbox, field } from "./widgets.js";
 
@@ -165,7 +165,6 @@ export function markGone({ id, hostname, state }) {
 
 const KINDS = ["guarantee", "limit"];
 const MEGABYTES = { "": 1, M: 1, G: 2 ** 10, T: 2 ** 20 };
-const isSize = (resource) => resource === "mem" || resource === "disk";
 
 /** An amount as the command line takes it. */
 function typed(resource, value) {

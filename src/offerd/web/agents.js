@@ -21,6 +21,7 @@ import {
   finder,
   frameworkLink,
   heading,
+  isFiltered,
   labels,
   link,
   list,
@@ -30,6 +31,7 @@ import {
   panel,
   picked,
   roleLink,
+  suggestion,
   table,
   titled,
 } from "./widgets.js";
@@ -60,13 +62,13 @@ const blocker = (it) =>
       : muted(`${number(it.running)} running, ${number(it.unacknowledged)} unacknowledged`),
   );
 const none = () =>
-  Object.values(picked("search", "user", "state")).some(Boolean)
+  isFiltered("search", "user", "state")
     ? "No agent matches."
-    : "No agent has joined. Start one with offerd agent.";
+    : suggestion("No agent has joined.", `offerd agent --master ${location.host} --work_dir /var/lib/offerd`);
 /** An agent that has left is listed for a day, but a search finds it for as long as the master knows it. */
 const asked = (...names) => ({
   ...picked("search", "user", ...names),
-  left_within: here().fields.search || here().fields.state ? EVER : DAY,
+  left_within: isFiltered("search", "state") ? EVER : DAY,
 });
 
 /** The agents that are lost, in a card that is not there while there are none. */

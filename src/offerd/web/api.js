@@ -5,7 +5,7 @@ import { queryOf } from "./route.js";
 const TIMEOUT_MS = 40_000;
 const LATE_MS = 3000;
 const RETRY_MS = 2000;
-const MAX_PAUSE_MS = 30_000;
+const MAX_PAUSE_MS = 10_000; // One slow answer must not leave a view old for long while the page says that it is live.
 const PAUSE_FACTOR = 10; // The pause is this many times the last response time, so a busy master is asked less.
 
 /** The name under which the page keeps its session's key. The key opens nothing without the session's cookie. */
@@ -91,6 +91,9 @@ export async function post(path, options) {
   return (await ask(path, {}, { ...options, signal: null })).body;
 }
 
+/** The least pause, in milliseconds, after a request that was made at `started` and has just been answered. */
+export const pauseAfter = (started) => Math.min(PAUSE_FACTOR * (performance.now() - started), MAX_PAUSE_MS);
+
 /** Owns the polls, requests and listeners of the open view, which end when the view is closed. */
 export class Scope {
   #watches = new Set();
@@ -128,7 +131,7 @@ export class Scope {
       );
       if (mine !== latest || this.signal.aborted) return;
       clearTimeout(timer);
-      let rest = Math.max(seconds * 1000, Math.min(PAUSE_FACTOR * (performance.now() - started), MAX_PAUSE_MS));
+      let rest = Math.max(seconds * 1000, pauseAfter(started));
       if (error instanceof Outage || error?.status >= 500) rest = RETRY_MS;
       if (error instanceof Outage || [401, 503].includes(error?.status)) announce("doubt");
       markLate(error instanceof Outage);

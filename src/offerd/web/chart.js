@@ -8,8 +8,9 @@ const TIME_FORMATS = { millisecond: "HH:mm:ss", second: "HH:mm:ss", minute: "HH:
 
 let loading; // The library is large, so only a view that has a chart loads it.
 
-const allCharts = () => Object.values(globalThis.Chart?.instances ?? {});
-const redrawAll = () => allCharts().forEach((it) => it.canvas.isConnected && it.update());
+export const loadCharts = () => (loading ??= import("./Chart.bundle.js").catch(() => (loading = null)));
+
+const redrawAll = () => document.querySelectorAll(".chart").forEach((it) => it.redraw?.());
 new MutationObserver(redrawAll).observe(document.documentElement, { attributes: true }); // The theme may have changed.
 
 /**
@@ -22,17 +23,18 @@ export function chart() {
   let drawn;
   box.plot = async (points, options) => {
     canvas.setAttribute("aria-label", options.label);
-    await (loading ??= import("./Chart.bundle.js").catch(() => (loading = null)));
+    box.redraw = () => box.plot(points, options);
+    await loadCharts();
     if (!globalThis.Chart || !box.isConnected) return;
     const config = configOf(box, points, options);
     if (drawn?.canvas) return Object.assign(drawn, { data: config.data, options: config.options }).update();
-    for (const it of allCharts()) if (!it.canvas.isConnected) it.destroy();
+    for (const it of Object.values(Chart.instances)) if (!it.canvas.isConnected) it.destroy();
     drawn = new Chart(canvas, config);
   };
   return box;
 }
 
-function configOf(box, points, { layers, format, totalTitle = "in all" }) {
+function configOf(box, points, { layers, format, precision, totalTitle = "in all" }) {
   const hasBars = "day" in points[0];
   const tone = (kind, alpha) => colorOf(box, kind, alpha);
   const series = (label, value) => ({
@@ -66,6 +68,7 @@ function configOf(box, points, { layers, format, totalTitle = "in all" }) {
     options: {
       animation: false,
       maintainAspectRatio: false,
+      ...(!hasBars && { parsing: false, normalized: true }), // The points are numbers, and in order.
       interaction: { mode: "index", intersect: false },
       elements: { point: { radius: 0 } },
       scales: {
@@ -80,6 +83,7 @@ function configOf(box, points, { layers, format, totalTitle = "in all" }) {
             ...ticks,
             autoSkipPadding: 4,
             maxTicksLimit: 5,
+            precision,
             count: ceiling ? 3 : undefined,
             callback: (value) => format(value),
           },
@@ -99,8 +103,8 @@ function configOf(box, points, { layers, format, totalTitle = "in all" }) {
   };
 }
 
-/** Returns a function that gives the class's color in the present theme. A canvas knows no CSS variables. */
+/** The class's color in the present theme. A canvas knows no CSS variables. */
 function colorOf(box, kind, alpha) {
   const probe = box.querySelector(`i.${kind}`) ?? box.appendChild(h(`i.${kind}`, { hidden: true }));
-  return () => getComputedStyle(probe).color.replace(")", `, ${alpha})`);
+  return getComputedStyle(probe).color.replace(")", `, ${alpha})`);
 }

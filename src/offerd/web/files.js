@@ -4,13 +4,13 @@ import { h, patch } from "./dom.js";
 import { bytes } from "./format.js";
 import { shownFile } from "./log.js";
 import { changed, here } from "./route.js";
-import { ago, card, list, muted, table } from "./widgets.js";
+import { ago, card, isFiltered, list, muted, picked, searchBox, table } from "./widgets.js";
 
 const SPECIAL_KINDS = { p: "pipe", s: "socket", b: "device", c: "device" };
 
 const folder = () => here().fields.folder ?? "";
 const pathOf = ({ name }) => (folder() ? `${folder()}/${name}` : name);
-const toFolder = (path, text) => h("a.file", { href: changed({ folder: path, files: "" }) }, text);
+const toFolder = (path, text) => h("a.file", { href: changed({ folder: path, files: "", search: "" }) }, text);
 
 export function files(scope, source) {
   const [trail, failure] = [h("nav.trail", { "aria-label": "Folder" }), h("div")];
@@ -47,14 +47,15 @@ export function files(scope, source) {
   scope.onChange(drawTrail);
   drawTrail();
   const listing = list(scope, "files", {
-    load: async (page) => (await source.ask("sandbox/browse", { ...page, path: folder() })).body,
+    load: async (page) => (await source.ask("sandbox/browse", { ...page, ...picked("search"), path: folder() })).body,
     draw: (rows) => table("Files", columns, rows),
     fail: source.fail,
     key: "files",
-    none: "This folder is empty.",
+    none: () => (isFiltered("search") ? "No file matches." : "This folder is empty."),
     seconds: 5,
   });
-  return Object.assign(card("Files", trail, failure, listing), { refresh: listing.refresh });
+  const box = card("Files", [trail, searchBox(scope, "Search this folder")], failure, listing);
+  return Object.assign(box, { refresh: listing.refresh });
 }
 
 function entry(it) {

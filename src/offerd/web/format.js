@@ -19,7 +19,7 @@ export const percent = (part) => (part > 0 && part < 0.01 ? "<1%" : `${Math.roun
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 export const resourceTitle = (name) => TITLES.get(name) ?? name;
-const isSize = (name) => name === "mem" || name === "disk";
+export const isSize = (name) => name === "mem" || name === "disk";
 
 /** Agents choose the names of resources, and one may be called `constructor`. */
 export const own = (amounts, name) => (Object.hasOwn(amounts, name) ? amounts[name] : undefined);

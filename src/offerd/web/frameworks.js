@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { amount, amounts, counted, duration, moment, number, percent } from "./format.js";
-import { changed, here } from "./route.js";
+import { FIRST_PAGES, changed, here } from "./route.js";
 import { taskCard } from "./tasks.js";
 import { requestList, whyCard } from "./waiting.js";
 import {
@@ -19,6 +19,7 @@ import {
   finder,
   frameworkLink,
   heading,
+  isFiltered,
   labels,
   link,
   list,
@@ -26,6 +27,7 @@ import {
   panel,
   picked,
   roleLink,
+  suggestion,
   table,
   tally,
   titled,
@@ -37,8 +39,11 @@ const MAX_ROLES = 3;
 const some = (count) => (count ? number(count) : muted("–"));
 
 export function frameworks(scope) {
+  // A user's jobs have a framework for each role, and those share their name.
+  const named = ({ id, name, roles }) =>
+    h("span.stack", link("framework", { id }, name || id), h("span.muted.narrow", h("span.name", roles.join(", "))));
   const columns = [
-    ["Framework", (row) => link("framework", { id: row.id }, row.name || row.id)],
+    ["Framework", named],
     ["State", (row) => badge(row.state)],
     ["Roles", (row) => roleLinks(row.roles, MAX_ROLES), "wide"],
     ["User", (row) => h("span.name", row.user), "wide"],
@@ -61,7 +66,9 @@ export function frameworks(scope) {
   ];
   const fields = () => picked("search", "user", "state", "role");
   const none = () =>
-    Object.values(fields()).some(Boolean) ? "No framework matches." : "No framework has subscribed. Try offerd run.";
+    Object.values(fields()).some(Boolean)
+      ? "No framework matches."
+      : suggestion("No framework has subscribed.", "offerd run -- echo hello");
   const tools = [finder(scope, "Search name or ID"), choice(scope, "State", "state", STATES), filters(scope, "role")];
   return [
     heading("Frameworks"),
@@ -120,13 +127,11 @@ export function framework(scope, { id }) {
 export function offers(scope) {
   const names = ["framework", "agent", "role"];
   const fields = () => picked(...names, "search", "user");
+  const only = (framework) => changed({ framework, ...FIRST_PAGES });
   const columns = [
     ["Held by", frameworkLink],
     ["Roles", (row) => roleLinks(row.roles, MAX_ROLES), "wide"],
-    [
-      "Offers",
-      (row) => h("a", { href: changed({ framework: row.framework_id, page: "" }) }, counted(row.offers, "offer")),
-    ],
+    ["Offers", (row) => h("a", { href: only(row.framework_id) }, counted(row.offers, "offer"))],
     ["Agents", (row) => number(row.agents), "right.wide"],
     ["Resources", (row) => amounts(row.resources), "wide"],
     ["Oldest", (row) => duration(row.age), "right"],
@@ -138,7 +143,7 @@ export function offers(scope) {
     draw: (rows) => table("Holders of offers", columns, rows),
   });
   const each = card("Each offer", null, offerList(scope, fields, 50));
-  const follow = () => (each.hidden = !Object.values(picked(...names, "search")).some(Boolean));
+  const follow = () => (each.hidden = !isFiltered(...names, "search"));
   scope.onChange(follow);
   follow();
   return [

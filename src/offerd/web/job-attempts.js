@@ -1,12 +1,14 @@
 // The attempts of a job's tasks or a service's instances: lists of them, and one with its log.
 
+import { killTask } from "./actions.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { amount, moment, number } from "./format.js";
 import { detail, lasted, unavailable } from "./job-parts.js";
-import { change, changed, here, href } from "./route.js";
+import { FIRST_PAGES, change, changed, here, href } from "./route.js";
 import { sandbox } from "./sandbox.js";
 import {
+  actions,
   agentLink,
   ago,
   badge,
@@ -30,7 +32,7 @@ const STATES = [
 ];
 
 /** `work` is `{job: ID}` or `{service: NAME}`. The address holds all that finds the logs, which outlast the master's record. */
-export function attemptLink(work, it, text, file) {
+function attemptLink(work, it, text, file) {
   const fields = {
     id: it.task_id,
     framework: it.framework_id,
@@ -89,7 +91,7 @@ export function attemptsCard(scope, work) {
   const label = work.job ? "Task index" : "Instance index";
   const index = h("input.index", { type: "search", inputmode: "numeric", placeholder: "Index", "aria-label": label });
   index.value = here().fields.index ?? "";
-  index.oninput = () => change({ index: index.value.replace(/\D/g, "").slice(0, 9), page: "" });
+  index.oninput = () => change({ index: index.value.replace(/\D/g, "").slice(0, 9), ...FIRST_PAGES });
   const load = () => {
     const { index, state, page: before } = here().fields;
     const live = work.job || index || state ? PAGE : 0; // A service's view has its own list of instances.
@@ -130,7 +132,7 @@ export function attempt(scope, { id, framework, agent, job, service, index }) {
     if (!it) return heading(title, muted("of ", owner));
     const all = items.toSorted((one, other) => one.launched - other.launched).slice(-10);
     return [
-      heading(title, badge(it.state), muted("of ", owner)),
+      heading(title, badge(it.state), muted("of ", owner), actions(!it.ended && killTask({ ...it, id }))),
       it.cause && it.state !== "succeeded" && h(`p.callout.${it.state === "failed" ? "bad" : "plain"}`, it.cause),
       card(
         "",
@@ -154,9 +156,8 @@ export function attempt(scope, { id, framework, agent, job, service, index }) {
       ),
     ];
   };
-  const fail = (error) => [heading(title, muted("of ", owner)), unavailable(error)];
   return [
-    panel(scope, () => get("jobs/attempts", { ...work, index }), draw, { fail }),
+    panel(scope, () => get("jobs/attempts", { ...work, index }), draw, { title, fail: unavailable }),
     sandbox(scope, { id, framework, agent }),
   ];
 }

@@ -1,21 +1,21 @@
 // What the views of jobs, services and schedules have in common.
 
-import { get, now } from "./api.js";
+import { get, now, pauseAfter } from "./api.js";
 import { h } from "./dom.js";
 import { amount, duration, quoted } from "./format.js";
-import { here } from "./route.js";
-import { card, empty, facts, link, list, muted, picked, problem } from "./widgets.js";
+import { advice } from "./waiting.js";
+import { card, empty, facts, isFiltered, link, list, muted, picked, problem } from "./widgets.js";
 
 // These reasons of the master's are about the jobs framework's own calls, which its user neither made nor can change.
 const CODES_ABOUT_OFFERS = ["waiting", "refused", "idle", "has_offers", "answered", "suppressed"];
-const MAX_EXPLAINED = 5;
-const EXPLANATION_MS = 300; // A slower explanation is shown with the next answer.
+const EXPLANATION_MS = 200; // A slower explanation is shown with the next answer.
 const BY_NAME = new Intl.Collator("en", { numeric: true });
 
 export const jobLink = ({ id, name }) => h("span.titled", link("job", { id }, name), muted(` #${id}`));
 export const userLink = (view, user) => link(view, { user }, user);
 export const lasted = ({ started, ended }) => (started ? duration((ended ?? now()) - started) : muted("–"));
 export const detail = (...content) => h("div.detail", content);
+export const cause = ({ reason, wait }) => (reason || wait) && detail(reason || wait.reason);
 
 /** A master without a jobs framework is not at fault, and neither is one whose framework restarts. */
 export function unavailable(error) {
@@ -34,21 +34,24 @@ export function progress(parts, total) {
 
 /** Returns a function that gives the jobs or services which wait for resources the deciding cause of the master. */
 export function explainer() {
-  const [causes, asking] = [new Map(), new Set()];
-  const keyOf = ({ wait }) => wait?.framework_id && `${wait.framework_id} ${wait.request}`;
-  const ask = async ([key, [{ wait }]]) => {
-    if (asking.has(key)) return;
-    asking.add(key);
-    const why = await get("why", { name: wait.framework_id, request: wait.request }).catch(() => null);
-    const cause = why?.subjects[0]?.reasons.find((it) => !CODES_ABOUT_OFFERS.includes(it.code));
-    causes.set(key, cause && { ...cause, reason: cause.message });
-    asking.delete(key);
+  let [causes, asked, asking, due] = [new Map(), [], null, 0];
+  const keyOf = (framework, request) => `${framework} ${request}`;
+  const causeOf = ({ reasons }) => reasons.find((it) => !CODES_ABOUT_OFFERS.includes(it.code));
+  const ask = async (names) => {
+    const started = performance.now();
+    const { requests } = await get("requests", { named: names.join() }).catch(() => ({ requests: [] }));
+    causes = new Map(requests.map((it) => [keyOf(it.framework_id, it.name), causeOf(it)]));
+    [asked, asking, due] = [names, null, performance.now() + pauseAfter(started)];
   };
   return async (works) => {
-    const waits = new Map([...Map.groupBy(works.filter(keyOf), keyOf)].slice(0, MAX_EXPLAINED));
-    for (const key of causes.keys()) if (!waits.has(key)) causes.delete(key);
-    await Promise.race([Promise.all([...waits].map(ask)), new Promise((wake) => setTimeout(wake, EXPLANATION_MS))]);
-    return works.map((it) => ({ ...it, wait: causes.get(keyOf(it)) ?? it.wait }));
+    const names = [...new Set(works.map((it) => it.wait?.request).filter(Boolean))];
+    if (names.some((it) => !asked.includes(it) || performance.now() > due)) {
+      await Promise.race([(asking ??= ask(names)), new Promise((wake) => setTimeout(wake, EXPLANATION_MS))]);
+    }
+    return works.map((it) => {
+      const found = causes.get(keyOf(it.wait?.framework_id, it.wait?.request));
+      return found ? { ...it, wait: { ...found, reason: found.message } } : it;
+    });
   };
 }
 
@@ -61,22 +64,16 @@ export function workLoader(kind, name) {
 export function callouts({ wait, reason }, tone) {
   return [
     reason && h(`p.callout.${tone}`, reason),
-    wait &&
-      h(
-        "div.callout.warn",
-        h("p", h("strong", "Why it waits: "), wait.reason),
-        [wait.outlook, wait.remedy].map((text) => text && h("p", text)),
-      ),
+    wait && h("div.callout.warn", h("p", h("strong", "Why it waits: "), wait.reason), advice(wait)),
   ];
 }
 
 export function settingsCard(settings) {
   if (!settings) return card("Settings", null, empty("Only those who may read its sandboxes see its settings."));
   const { command, role, ...rest } = settings;
+  const spaced = (value) => JSON.stringify(value, null, 1).replace(/\n */g, " "); // So it wraps between its items.
   const shown = (name, value) =>
-    typeof value === "number"
-      ? amount(name, value)
-      : h("code", typeof value === "string" ? value : JSON.stringify(value));
+    typeof value === "number" ? amount(name, value) : h("code", typeof value === "string" ? value : spaced(value));
   return card(
     "Settings",
     null,
@@ -95,6 +92,6 @@ export function namedList(scope, kind, { isUrgent, draw, none }) {
     found.sort((one, other) => isUrgent(other) - isUrgent(one) || BY_NAME.compare(one.name, other.name));
     return { total: found.length, [kind]: await explain(found.slice(offset, offset + limit)) };
   };
-  const isFiltered = () => here().fields.search || here().fields.user;
-  return list(scope, kind, { load, draw, fail: unavailable, none: () => (isFiltered() ? `No ${kind} match.` : none) });
+  const nothing = () => (isFiltered("search", "user") ? `No ${kind} match.` : none);
+  return list(scope, kind, { load, draw, fail: unavailable, none: nothing });
 }

@@ -7,7 +7,7 @@ import { moment, number, sum } from "./format.js";
 import { attemptsCard, failuresCard } from "./job-attempts.js";
 import {
   callouts,
-  detail,
+  cause,
   explainer,
   workLoader,
   jobLink,
@@ -17,7 +17,7 @@ import {
   unavailable,
   userLink,
 } from "./job-parts.js";
-import { changed, here, href } from "./route.js";
+import { FIRST_PAGES, changed, here, href } from "./route.js";
 import {
   actions,
   ago,
@@ -28,13 +28,16 @@ import {
   filters,
   finder,
   heading,
+  isFiltered,
   link,
   list,
   muted,
   panel,
   picked,
   roleLink,
+  suggestion,
   table,
+  tally,
   toneOf,
 } from "./widgets.js";
 
@@ -56,9 +59,9 @@ export function jobs(scope) {
     return { ...answer, jobs: await explain(answer.items) };
   };
   const none = () =>
-    Object.values(picked(...FILTERS)).some(Boolean)
+    isFiltered(...FILTERS)
       ? "No job matches."
-      : ["No job has been submitted. Try ", h("code", "offerd submit -- echo hello"), "."];
+      : suggestion("No job has been submitted.", "offerd submit -- echo hello");
   const fail = (error) => (patch(states), unavailable(error));
   const fields = () => ({ ...picked(...FILTERS), sort: here().fields.sort || "failures" });
   const tools = [
@@ -77,7 +80,11 @@ function stateTabs(counts) {
   const tab = (state, count) =>
     h(
       "a",
-      { href: changed({ state, page: "" }), "aria-current": state === chosen && "true", "data-key": state || "all" },
+      {
+        href: changed({ state, ...FIRST_PAGES }),
+        "aria-current": state === chosen && "true",
+        "data-key": state || "all",
+      },
       state && h(`i.dot.${toneOf(state)}`),
       `${number(count)} ${state || "in all"}`,
     );
@@ -91,10 +98,8 @@ export function jobTable(
   rows,
   { isBrief = false, time = ["Submitted", (it) => ago(it.submitted), "right.wide"] } = {},
 ) {
-  const cause = (it) =>
-    !isBrief && (it.reason || (!it.running && it.wait?.reason)) && detail(it.reason || it.wait.reason);
   const columns = [
-    ["Job", (it) => [jobLink(it), cause(it)], "wraps"],
+    ["Job", (it) => [jobLink(it), !isBrief && cause(it)], "wraps"],
     ["State", (it) => badge(it.state)],
     ["Tasks", taskMeter],
     !isBrief && ["User", (it) => userLink("jobs", it.user), "wide"],
@@ -107,7 +112,7 @@ export function jobTable(
 
 const taskBar = (job) =>
   progress(
-    TASK_STATES.slice(0, -1).map((it) => [toneOf(it), job[it]]),
+    TASK_STATES.slice(0, -1).map((it) => [it === "running" ? "good.striped" : toneOf(it), job[it]]),
     job.count,
   );
 
@@ -124,9 +129,7 @@ export function job(scope, { id }) {
   const settings = h("div");
   const draw = (it) => {
     patch(settings, settingsCard(it.settings));
-    const counts = TASK_STATES.filter((state) => it[state]).map((state) =>
-      h("span", h(`i.dot.${toneOf(state)}`), `${number(it[state])} ${state}`),
-    );
+    const counts = tally(Object.fromEntries(TASK_STATES.map((state) => [state, it[state]])));
     const rest = it.count - sum(TASK_STATES.map((state) => it[state]));
     return [
       heading(it.name, muted(`#${it.id}`), badge(it.state), actions(cancelJob(it), resubmitFailed(it))),
@@ -157,9 +160,9 @@ export function job(scope, { id }) {
       ),
     ];
   };
-  const fail = (error) => (patch(settings), [heading(`Job ${id}`), unavailable(error)]);
+  const fail = (error) => (patch(settings), unavailable(error));
   return [
-    panel(scope, workLoader("job", id), draw, { fail }),
+    panel(scope, workLoader("job", id), draw, { title: `Job ${id}`, fail }),
     failuresCard(scope, { job: id }),
     dependencies(scope, id),
     attemptsCard(scope, { job: id }),

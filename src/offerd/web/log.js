@@ -86,7 +86,8 @@ export function log(scope, source) {
     if (hasChanged) queueMicrotask(readOn); // Only once the watch is done with this answer.
   };
   const fail = (error) => {
-    if (error.message.endsWith("Cannot read a directory.")) change({ folder: held.path, files: "", file: "" });
+    if (error.message.endsWith("Cannot read a directory."))
+      change({ folder: held.path, files: "", file: "", search: "" });
     else if (error.status >= 500 && held.parts.length) patch(notice, source.fail(error));
     else clear(source.fail(error));
     reveal();

@@ -49,6 +49,7 @@ const element = (id) => document.getElementById(id);
 let scope, opened;
 let wantsSignIn = false; // For a viewer who may read without signing in.
 let hadSession = false;
+let chosenUser; // Whose work the last list was narrowed to. The tabs keep that choice.
 
 /** Opens the view that the address names, or the sign-in in its place, unless it is open already. */
 function open() {
@@ -57,24 +58,29 @@ function open() {
   const { view, fields } = here();
   if (viewer.has_session) wantsSignIn = false;
   const isSignIn = wantsSignIn || !viewer.may_read;
+  if (view && !fields.id) chosenUser = fields.user;
+  patch(element("sections"), !isSignIn && tabs(view === "attempt" ? (fields.service ? "service" : "job") : view));
   const subject = JSON.stringify(isSignIn || [view, fields.id, fields.id && fields.framework, viewer.principal]);
   if (subject === opened) return;
   const [, title, draw] = isSignIn ? ["", "Sign in", signIn] : (VIEWS.find(([name]) => name === view) ?? NOWHERE);
-  const kind = view === "attempt" ? (fields.service ? "service" : "job") : view;
-  const tab = ([name, text]) =>
-    h("a", { href: href(name), "aria-current": [kind, `${kind}s`].includes(name) && "page" }, text);
   scope?.close();
   scope = new Scope();
   forgetRights();
   document.querySelector("dialog")?.close();
   document.title = `${[title, !isSignIn && fields.id].filter(Boolean).join(" ")} · offerd`;
-  patch(element("sections"), !isSignIn && SECTIONS.map(tab));
   element("sections").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
   element("view").replaceChildren(...[draw(scope, fields)].flat());
   if (opened || isSignIn) (isSignIn ? element("view").querySelector("input") : element("view")).focus();
   scrollTo(0, 0);
   [opened, hadSession] = [subject, viewer.has_session];
   if (connection.isPaused) setConnection({ isPaused: false });
+}
+
+function tabs(kind) {
+  return SECTIONS.map(([name, text]) => {
+    const isCurrent = [kind, `${kind}s`].includes(name);
+    return h("a", { href: href(name, { user: name && chosenUser }), "aria-current": isCurrent && "page" }, text);
+  });
 }
 
 function signIn() {

@@ -1,14 +1,14 @@
 // The first page: counts, use over time, and what waits.
 
 import { lostAgents } from "./agents.js";
-import { get } from "./api.js";
-import { chart } from "./chart.js";
+import { connection, get } from "./api.js";
+import { chart, loadCharts } from "./chart.js";
 import { h, patch } from "./dom.js";
 import { amount, counted, duration, number, own, percent, resourceNames, resourceTitle, sum } from "./format.js";
 import { QUOTA_MARKS, roleSummary } from "./roles.js";
-import { here, href } from "./route.js";
+import { href } from "./route.js";
 import { requestSummary } from "./waiting.js";
-import { card, choice, heading, legend, muted, panel, problem, tally } from "./widgets.js";
+import { card, choice, heading, legend, muted, panel, picked, problem, tally } from "./widgets.js";
 
 const SPANS = [
   ["3600", "Last hour"],
@@ -23,8 +23,8 @@ const LAYERS = [
 
 export function overview(scope) {
   const about = muted();
-  let cluster, jobs;
-  const summary = () => [nextStep(cluster), tiles(cluster, jobs)];
+  let cluster, work;
+  const summary = () => [nextStep(cluster), tiles(cluster, work)];
   const draw = (answer) => {
     cluster = answer;
     patch(
@@ -35,11 +35,11 @@ export function overview(scope) {
   };
   const counts = panel(scope, () => get("overview"), draw);
   // The jobs framework may be slow or absent, so the other counts do not wait for it.
-  const showJobs = (answer) => {
-    jobs = answer.states;
+  const showWork = (answer) => {
+    work = answer;
     if (counts.querySelector(".tiles")) patch(counts, summary());
   };
-  scope.watch({ load: () => get("jobs", { limit: 1 }), show: showJobs, fail: () => (jobs = null), seconds: 5 });
+  scope.watch({ load: countWork, show: showWork, fail: () => showWork(undefined), seconds: 5 });
   const more = (view, text) => h("a", { href: href(view) }, text);
   return [
     heading("Overview", about),
@@ -56,6 +56,13 @@ export function overview(scope) {
       card("Waiting", more("waiting", "All that waits"), requestSummary(scope, 3)),
     ),
   ];
+}
+
+/** How many jobs and services there are in each state. */
+async function countWork() {
+  const [{ states: jobs }, all] = await Promise.all([get("jobs", { limit: 1 }), get("jobs/services")]);
+  const byState = [...Map.groupBy(all, (it) => it.state)].map(([state, found]) => [state, found.length]);
+  return { jobs, services: all.length > 0 && Object.fromEntries(byState) };
 }
 
 /** What to do with a cluster that has no agent yet, or no work. */
@@ -75,9 +82,9 @@ function nextStep({ agents, frameworks }) {
   );
 }
 
-function tiles({ agents, frameworks, tasks, offers, offered, requests }, jobs) {
+function tiles({ agents, frameworks, tasks, offers, offered, requests }, { jobs, services } = {}) {
   const tile = (view, title, count = 0, notes, otherwise) => {
-    const isPartial = agents.recovering > 0 && !["agents", "jobs"].includes(view);
+    const isPartial = agents.recovering > 0 && !["agents", "jobs", "services"].includes(view);
     return h(
       "a.tile",
       { href: href(view) },
@@ -104,6 +111,7 @@ function tiles({ agents, frameworks, tasks, offers, offered, requests }, jobs) {
     ),
     jobs &&
       tile("jobs", "Running jobs", jobs.running, tally({ waiting: jobs.waiting, failed: jobs.failed }), "None waits"),
+    services && tile("services", "Running services", services.running, tally(services, "running"), "All are healthy"),
     tile("tasks", "Running tasks", tasks.TASK_RUNNING, tally(tasks, "TASK_RUNNING"), "None has ended"),
     tile("offers", "Open offers", offers, [], offers ? `${counted(offered.cpus ?? 0, "CPU")} in all` : "None is held"),
     tile("waiting", "Waiting requests", requests, [], requests ? "See why" : "Nothing waits"),
@@ -114,7 +122,7 @@ function charts(scope) {
   const [box, drawn] = [h("div.charts"), new Map()];
   const figure = (name, title, summary) => {
     if (!drawn.has(name)) drawn.set(name, h("figure", h("figcaption"), chart()));
-    patch(drawn.get(name).firstChild, h("span", title), summary);
+    patch(drawn.get(name).firstChild, h("span", title), !connection.viewer.recovering && summary);
     return drawn.get(name);
   };
   const ofResource = (samples, name) => {
@@ -137,7 +145,8 @@ function charts(scope) {
   const ofTasks = (samples) => {
     const shown = figure("tasks", "Tasks", h("strong", number(samples.at(-1).tasks)));
     const points = samples.map(({ time, tasks }) => ({ time, values: [tasks] }));
-    shown.lastChild.plot(points, { label: "Tasks over time", layers: [["tasks", "good"]], format: number });
+    const layers = [["tasks", "good"]];
+    shown.lastChild.plot(points, { label: "Tasks over time", layers, format: number, precision: 0 });
     return shown;
   };
   const show = ({ samples }) => {
@@ -148,7 +157,7 @@ function charts(scope) {
     if (figures.length !== box.children.length || figures.some((it, index) => it !== box.children[index]))
       box.replaceChildren(...figures);
   };
-  const load = () => get("history", { seconds: here().fields.seconds });
+  const load = async () => (await Promise.all([get("history", picked("seconds")), loadCharts()]))[0];
   scope.onChange(scope.watch({ load, show, box, fail: (error) => box.replaceChildren(problem(error)) }));
   return box;
 }

@@ -1,5 +1,8 @@
 // All that a view shows follows from the address after `#`, so any of it can be linked to, also through a standby.
 
+/** The fields that say where each of a view's lists stands. A new filter takes them all back to their start. */
+export const FIRST_PAGES = { page: "", requests: "", offers: "", lost: "", files: "" };
+
 const withoutEmpty = (fields) => Object.entries(fields).filter(([, value]) => value);
 
 export function queryOf(fields) {

@@ -74,9 +74,7 @@ export function schedule(scope, { id }) {
     card("Past runs", null, it.runs.length ? jobTable("Past runs", it.runs, { time }) : empty("It has not run yet.")),
     settingsCard(it.settings),
   ];
-  return panel(scope, () => get("jobs/schedule", { name: id }), draw, {
-    fail: (error) => [heading(id), unavailable(error)],
-  });
+  return panel(scope, () => get("jobs/schedule", { name: id }), draw, { title: id, fail: unavailable });
 }
 
 function nextRuns({ next_runs: times, paused, after }) {

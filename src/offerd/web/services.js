@@ -4,7 +4,7 @@ import { rollBack, scaleService } from "./actions.js";
 import { h, patch } from "./dom.js";
 import { number } from "./format.js";
 import { attemptsCard, failuresCard, logLinks } from "./job-attempts.js";
-import { callouts, detail, workLoader, namedList, progress, settingsCard, unavailable, userLink } from "./job-parts.js";
+import { callouts, cause, workLoader, namedList, progress, settingsCard, unavailable, userLink } from "./job-parts.js";
 import {
   actions,
   agentLink,
@@ -39,7 +39,6 @@ const healthBar = (it) =>
 export function services(scope) {
   const endpoints = ({ endpoints: [first, ...rest] }) =>
     first ? [address(first), rest.length > 0 && muted(` +${number(rest.length)}`)] : muted("–");
-  const cause = (it) => (it.reason || it.wait) && detail(it.reason || it.wait.reason);
   const columns = [
     ["Service", (it) => [link("service", { id: it.name }, it.name), cause(it)], "wraps"],
     ["State", (it) => badge(it.state)],
@@ -83,9 +82,9 @@ export function service(scope, { id }) {
       card("Instances", null, instances(it)),
     ];
   };
-  const fail = (error) => (patch(settings), [heading(id), unavailable(error)]);
+  const fail = (error) => (patch(settings), unavailable(error));
   return [
-    panel(scope, workLoader("service", id), draw, { fail, seconds: 1 }),
+    panel(scope, workLoader("service", id), draw, { title: id, fail, seconds: 1 }),
     failuresCard(scope, { service: id }),
     attemptsCard(scope, { service: id }),
     settings,
@@ -114,7 +113,7 @@ function instances({ name, version, instances: all }) {
   const health = (it) => (it.healthy ? "healthy" : it.state === "running" ? "not healthy yet" : it.state);
   const columns = [
     ["Instance", (it) => number(it.index)],
-    ["State", (it) => [badge(health(it)), it.endpoint && h("div.detail.narrow-only", address(it.endpoint))]],
+    ["State", (it) => [badge(health(it)), it.endpoint && h("div.detail.narrow", address(it.endpoint))]],
     ["Version", (it) => [it.version, it.version !== version && muted(" (old)")]],
     ["Endpoint", (it) => it.endpoint && address(it.endpoint), "wide"],
     ["Agent", agentLink, "wide"],

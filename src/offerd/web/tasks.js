@@ -18,13 +18,16 @@ import {
   finder,
   frameworkLink,
   heading,
+  isFiltered,
   labels,
   link,
   list,
   muted,
   panel,
   picked,
+  problem,
   roleLink,
+  suggestion,
   table,
   titled,
 } from "./widgets.js";
@@ -38,7 +41,9 @@ const FILTERS = ["framework", "agent", "role"];
 const health = ({ healthy }) => healthy !== null && badge(healthy ? "healthy" : "unhealthy");
 const inTrouble = (row) => row.healthy === false || /FAILED|ERROR|KILLED|LOST|DROPPED|GONE/.test(row.state);
 
-export const taskLink = (row) => link("task", { framework: row.framework_id, id: row.id }, row.name || row.id);
+/** A task that has failed opens with its stderr. */
+export const taskLink = ({ id, name, state, framework_id: framework }) =>
+  link("task", { framework, id, file: state === "TASK_FAILED" && "stderr" }, name || id);
 
 /** A task's job or service, or else its framework. */
 export function ownerLink(task) {
@@ -96,7 +101,9 @@ function taskList(scope, fields, size, owner = {}) {
   const asked = () => ({ ...picked("search", "user", "state"), ...fields() });
   const none = () => {
     if (connection.viewer.recovering) return "No task is known yet. Some agents have yet to report.";
-    return Object.values(asked()).some(Boolean) ? "No task matches." : "No task has been launched. Try offerd run.";
+    if (isFiltered("search", "user", "state", ...FILTERS)) return "No task matches.";
+    if (owner.agent || owner.framework) return "It has no task.";
+    return suggestion("No task has been launched.", "offerd run -- echo hello");
   };
   return list(scope, "tasks", { fields: asked, size, none, draw: (rows) => table("Tasks", columns(rows), rows) });
 }
@@ -134,7 +141,10 @@ export function task(scope, { framework, id }) {
       ),
     ),
   ];
-  return [panel(scope, () => get("task", { framework, id }), draw), sandbox(scope, { framework, id })];
+  const files = sandbox(scope, { framework, id });
+  const show = (it) => ((files.hidden = false), draw(it));
+  const fail = (error) => ((files.hidden = error.status === 404), problem(error));
+  return [panel(scope, () => get("task", { framework, id }), show, { fail }), files];
 }
 
 function history(statuses) {

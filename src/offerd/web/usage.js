@@ -3,7 +3,7 @@
 import { get, now, url } from "./api.js";
 import { chart } from "./chart.js";
 import { h, patch } from "./dom.js";
-import { number, own, percent, resourceNames, resourceTitle, sum } from "./format.js";
+import { isSize, number, own, percent, resourceNames, resourceTitle, sum } from "./format.js";
 import { changed, here } from "./route.js";
 import { bar, card, choice, empty, finder, heading, muted, picked, problem, roleLink, table } from "./widgets.js";
 
@@ -24,7 +24,7 @@ const UNITS = new Map([
 ]);
 
 const unitOf = (name) => UNITS.get(name) ?? `${name}-hours`;
-const hoursOf = (hours, name) => (own(hours, name) ?? 0) / (name === "mem" || name === "disk" ? 1024 : 1);
+const hoursOf = (hours, name) => (own(hours, name) ?? 0) / (isSize(name) ? 1024 : 1);
 const rounded = (hours) => (hours > 0 && hours < 0.001 ? "<0.001" : number(hours));
 
 /** The days of the period, and the query for it. Days are in UTC, as in `offerd usage`. */

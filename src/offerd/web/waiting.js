@@ -1,6 +1,6 @@
 // Requests that wait, and why a framework or a role gets no more.
 
-import { get } from "./api.js";
+import { get, now } from "./api.js";
 import { h, patch } from "./dom.js";
 import { amounts, clock, counted, duration, number, words } from "./format.js";
 import { href } from "./route.js";
@@ -147,7 +147,7 @@ export function whyCard(scope, name) {
       const { subjects } = await get("why", { name: name() });
       const found = subjects.filter((it) => it.id === name() || it.kind === "role").flatMap((it) => it.reasons);
       patch(answer, h("div.padded", reasons(found, true)));
-      patch(asked, `As of ${clock(Date.now() / 1000)}`);
+      patch(asked, `As of ${clock(now())}`);
     } catch (error) {
       patch(answer, problem(error));
     }
@@ -172,18 +172,20 @@ function reasons(found, withSubject = false) {
     withSubject &&
     it.framework_name &&
     muted(` (${[it.framework_name, it.role, it.request].filter(Boolean).join(", ")})`);
-  const advice = (it) => it.deciding && [it.remedy && remedy(it.remedy), it.outlook && h("div.muted", it.outlook)];
   const entry = (it) =>
     h(
       "li",
       h(`span.badge.${it.deciding ? tone(it) : "plain"}`, it.deciding ? (TITLES[it.code] ?? words(it.code)) : "also"),
-      h(it.deciding ? "div" : "div.muted", it.message, subject(it), advice(it)),
+      h(it.deciding ? "div" : "div.muted", it.message, subject(it), it.deciding && advice(it)),
     );
   return h("ul.reasons", found.map(entry));
 }
 
-/** A remedy may end in a command to type. */
-function remedy(text) {
-  const [advice, command] = text.split(/(?<=: )(offerd .*)/);
-  return h("div.remedy", h("strong", "Remedy: "), advice, command && h("code", command));
+/** What to do about a cause, which may end in a command to type, and how long the wait has been and will be. */
+export function advice({ remedy, outlook }) {
+  const [text, command] = (remedy ?? "").split(/(?<=: )(offerd .*)/);
+  return [
+    text && h("div.remedy", h("strong", "Remedy: "), text, command && h("code", command)),
+    outlook && h("div.muted", outlook),
+  ].filter(Boolean);
 }

@@ -3,7 +3,7 @@
 import { get, now, viewerName } from "./api.js";
 import { h, patch } from "./dom.js";
 import { amount, duration, moment, number, own, percent, resourceNames, resourceTitle, words } from "./format.js";
-import { change, changed, here, href } from "./route.js";
+import { FIRST_PAGES, change, changed, here, href } from "./route.js";
 
 const TYPING_MS = 200;
 const NOTICE_MS = 8000;
@@ -34,6 +34,7 @@ export const chips = (texts) =>
   );
 export const muted = (...content) => h("span.muted", content);
 export const empty = (...content) => h("p.empty", content);
+export const suggestion = (text, command) => [text, " Try ", h("code", command), "."];
 export const link = (view, fields, text) => h("a.name", { href: href(view, fields), title: text }, text);
 export const frameworkLink = (row) =>
   link("framework", { id: row.framework_id }, row.framework_name || row.framework_id);
@@ -156,13 +157,13 @@ export function problem(error) {
 }
 
 /** An element that shows `draw(await load())`, and stays up to date with the cluster and with the address. */
-export function panel(scope, load, draw, { seconds, fail = problem } = {}) {
+export function panel(scope, load, draw, { seconds, title, fail = problem } = {}) {
   const box = h("div.panel", h("p.empty.loading", "Loading…"));
   const show = (value) => patch(box, draw(value));
   // The first panel of a view draws its heading, so an error in its place needs one.
-  const title = ({ status }) =>
-    box.matches("main > :first-child") && heading(status === 404 ? "Not found" : "Not available");
-  box.refresh = scope.watch({ load, seconds, show, box, fail: (error) => patch(box, title(error), fail(error)) });
+  const head = ({ status }) =>
+    box.matches("main > :first-child") && heading(title ?? (status === 404 ? "Not found" : "Not available"));
+  box.refresh = scope.watch({ load, seconds, show, box, fail: (error) => patch(box, head(error), fail(error)) });
   scope.onChange(box.refresh);
   return box;
 }
@@ -220,7 +221,7 @@ export function searchBox(scope, label) {
     clearTimeout(timer);
     input.isTyping = true;
     timer = setTimeout(() => {
-      if (!scope.signal.aborted) change({ search: input.value, page: "" });
+      if (!scope.signal.aborted) change({ search: input.value, ...FIRST_PAGES });
       timer = setTimeout(() => (input.isTyping = false), TYPING_MS);
     }, TYPING_MS);
   };
@@ -229,7 +230,7 @@ export function searchBox(scope, label) {
 
 /** A search box, and a filter for the viewer's own work. They keep `search` and `user` in the address. */
 export function finder(scope, label) {
-  const mine = checkbox("", { onchange: () => change({ user: input.checked && viewerName(), page: "" }) });
+  const mine = checkbox("", { onchange: () => change({ user: input.checked && viewerName(), ...FIRST_PAGES }) });
   const [input, text] = mine.childNodes;
   const follow = () => {
     const { user } = here().fields;
@@ -244,7 +245,7 @@ export function finder(scope, label) {
 
 /** `choices` are pairs of a value and its title, and the first is the default. `offer` replaces them. */
 export function choice(scope, label, name, choices) {
-  const select = h("select", { onchange: () => change({ [name]: select.value, page: "" }) });
+  const select = h("select", { onchange: () => change({ [name]: select.value, ...FIRST_PAGES }) });
   const offer = (pairs) => {
     const chosen = here().fields[name] ?? pairs[0][0];
     const all = pairs.some(([value]) => value === chosen) ? pairs : [...pairs, [chosen, chosen]];
@@ -264,8 +265,9 @@ export const resourceChoices = (total) => resourceNames({ cpus: 0, ...total }).m
 /** The filters that a link has set, each of which a click takes away. */
 export function filters(scope, ...names) {
   const box = h("span.chips");
+  const without = (name) => changed({ [name]: "", ...FIRST_PAGES });
   const chip = (name, value) =>
-    h("a.chip", { href: changed({ [name]: "", page: "" }), title: "Remove this filter" }, `${name}: ${value} ×`);
+    h("a.chip", { href: without(name), title: "Remove this filter" }, `${name}: ${value} ×`);
   const draw = () =>
     patch(
       box,
@@ -275,6 +277,8 @@ export function filters(scope, ...names) {
   draw();
   return box;
 }
+
+export const isFiltered = (...names) => names.some((name) => here().fields[name]);
 
 /** Returns the named fields of the address. */
 export function picked(...names) {

@@ -44,7 +44,7 @@ class Query:
     left_within: int = 0  # Agents that have left the cluster count for so many seconds.
     sort: str = ""
     search: str = ""  # In lower case.
-    named: frozenset[str] = frozenset()  # Requests that count as found by `search`.
+    named: frozenset[str] = frozenset()  # Only these requests, and those that `search` finds.
     match: str = ""
 
     @classmethod
@@ -69,7 +69,7 @@ class Query:
             left_within=number("left_within", 0),
             sort=fields.get("sort", ""),
             search=fields.get("search", "").strip().lower(),
-            named=frozenset(fields.get("named", "").split(",")),
+            named=frozenset(filter(None, fields.get("named", "").split(","))),
             match=fields.get("match", ""),
         )
 

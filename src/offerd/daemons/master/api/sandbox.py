@@ -26,8 +26,8 @@ from offerd.daemons.prometheus import CONTENT_TYPE
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework
-from offerd.master.views import terminal
 from offerd.master.views.paged import tasks
+from offerd.master.views.paged.losses import hostname_of
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError
 from offerd.model.legacy_json import Json
 from offerd.model.listings.query import Query
@@ -106,7 +106,8 @@ class SandboxApi:
     def _agent(self, agent_id: str) -> Agent:
         if agent := self._master.agents.get(ids.encode(agent_id)):
             return agent
-        raise NotFoundError(f"The task was on the agent {agent_id}, which is not in the cluster now.")
+        name = hostname_of(self._master, ids.encode(agent_id)) or agent_id
+        raise NotFoundError(f"The task was on the agent {name}, which is not in the cluster now.")
 
     async def _answer(
         self, serve: Callable[[_File], Awaitable[Response | Takeover]], request: Request
@@ -154,6 +155,8 @@ class SandboxApi:
 
     async def _text(self, file: _File) -> Response:
         """Render the part of a file that starts at `offset`, or ends at `before`, or else its last part."""
+        from offerd.master.views import terminal  # It imports rich, which would slow the master's start.
+
         offset, before, data = _byte_count(file, "offset"), _byte_count(file, "before"), b""
         if offset is None:
             end = (await _read_once(file, 0, 0)).size if before is None else before
@@ -203,10 +206,11 @@ async def _pieces(file: _File) -> AsyncGenerator[bytes, None]:
 
 
 async def _browse(file: _File) -> Response:
-    """List one page of a folder, ordered by name."""
+    """List one page of a folder, or of the names in it that `search` finds, ordered by name."""
     query, call = Query.of(file.fields), Call(type=Call.LIST_FILES, list_files=Call.ListFiles(path=file.path))
     infos = (await file.client.call(call)).list_files.file_infos
-    return _json({"total": len(infos), "files": [_entry(mend_text(info)) for info in query.cut(infos)]})
+    found = [it for it in infos if query.finds(mend_text(it).path.rpartition("/")[2])] if query.search else infos
+    return _json({"total": len(found), "files": [_entry(mend_text(info)) for info in query.cut(found)]})
 
 
 def _entry(info: pb.FileInfo) -> Json:

@@ -14,6 +14,8 @@ from offerd.model.listings.query import Query
 from offerd.wire import ids
 from offerd.wire.steps import Pieces, Steps
 
+_LACK_OF_AGENTS = ("no_agents", "no_match", "too_large", "too_many")
+
 
 def requests(master: Master, query: Query) -> Pieces:
     chosen = yield from waiting_requests(master, query)
@@ -26,8 +28,9 @@ def waiting_requests(master: Master, query: Query) -> Steps[list[Request | Clien
 
     def matches(client: Client, request_name: str | None = None) -> bool:
         account, role = client.framework, client.role.name
-        is_found = not query.search or query.finds(ids.text(account.id), account.name, role, request_name or "")
-        return (is_found or (request_name or None) in query.named) and query.has_role(role)
+        texts = ids.text(account.id), account.name, role, request_name or ""
+        is_found = query.finds(*texts) if query.search else not query.named
+        return (is_found or request_name in query.named) and query.has_role(role)
 
     chosen: list[Request] = []
     declining: list[Client] = []
@@ -56,7 +59,21 @@ def _row(master: Master, subject: Request | Client) -> Json:
         row = requester(subject.client) | _request(subject)
     else:
         row = requester(subject) | {"declines": subject.framework.declines}
-    return row | master.allocator.why_request(subject)
+    return row | _allowing_for_recovery(master, master.allocator.why_request(subject))
+
+
+def _allowing_for_recovery(master: Master, explanation: Json) -> Json:
+    """The allocator knows only the agents that have reported to this master, so it would advise adding some."""
+    if not (absent := len(master.agents.recovered)):
+        return explanation
+    note = f"The master has just started, and has yet to hear from {absent:,} of its agents."
+    reasons = [
+        it | {"code": "recovering", "message": f"{note} {it['message']}", "remedy": "Wait for them.", "outlook": ""}
+        if it["code"] in _LACK_OF_AGENTS
+        else it
+        for it in explanation["reasons"]
+    ]
+    return explanation | {"reasons": reasons}
 
 
 def _request(request: Request) -> Json:
@@ -86,4 +103,4 @@ def why(master: Master, name: str, request: str | None = None) -> Json:
         subjects.append({"kind": "role", "name": name} | master.allocator.why_role(name))
     if not subjects:
         raise NotFoundError(f"No framework or role is called {name!r}. A role is known once it is used or configured.")
-    return {"subjects": subjects}
+    return {"subjects": [_allowing_for_recovery(master, it) for it in subjects]}
