@@ -5,15 +5,14 @@ import asyncio
 import gc
 import getpass
 import json
-import shutil
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import uvloop
 from yarl import URL
 
+from harness.browser import CHROMIUM, chromium
 from load.agents import scalar
 from load.cluster import Cluster
 from load.stalls import probed
@@ -28,23 +27,20 @@ READS = (
     "jobs/attempts?job=1&state=failed jobs/services jobs/schedules usage?by=day,role "
     "offer-holders roles?sort=use agents?user=nobody&limit=50"
 )
-PAGES = {
-    "": ".chart canvas[width]",
-    "roles": "table",
-    "agents": "canvas",
-    "frameworks": "table",
-    "tasks": "table",
-    "offers": "table",
-    "jobs": "table",
-    "job?id=1": "table[aria-label=Attempts]",
-    "services": "table",
-    "service?id=service0": ".progress",
-    "schedules": "table",
-    "schedule?id=nightly0": ".next-runs",
-    "usage": ".chart canvas[width]",
-    "waiting": ".reasons",
-}
-QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
+VIEWS = (
+    "overview jobs jobs?search=train-9 job?id=1 job?id=2 services service?id=service0 schedules schedule?id=nightly0 "
+    "tasks tasks?search=work waiting agents agents?group=rack agent?id={agent} frameworks framework?id={framework} "
+    "offers roles usage"
+)
+# A view is open once each of its parts has its answer, and each of its charts is drawn.
+OPEN = "main:has(h1):not(:has([aria-busy], figure:not([hidden]) canvas:not([width])))"
+# Simulated agents have no sandboxes, so these views count as open without their logs.
+VIEWS_WITH_LOGS = "task?id=framework3.1 attempt?job=1&index=0&id={attempt}"
+TIME_OF = """async (sign) => {
+    while (!document.querySelector(sign)) await new Promise(requestAnimationFrame);
+    await new Promise(requestAnimationFrame);  // By then it has been painted.
+    return performance.now();
+}"""
 
 
 async def submit_work(cluster: Cluster, jobs: int) -> None:
@@ -104,22 +100,29 @@ async def time_read(cluster: Cluster, path: str) -> None:
     print(f"{path[:32]:32}", *(f"{it * 1e3:10.1f}" for it in figures), f"{len(body) / 1e3:10.1f}", flush=True)
 
 
-def time_pages(port: int, chromium: str) -> None:
-    from playwright.sync_api import sync_playwright
+def time_views(port: int, known: dict[str, object]) -> None:
+    """Each view gets a new tab with an empty cache. The clock is the page's, which starts with its first request."""
+    print(f"{'':32} {'open, ms':>10} {'CPU, ms':>10}")
+    with chromium() as browser:
+        for views, sign in ((VIEWS, OPEN), (VIEWS_WITH_LOGS, ".facts")):
+            for view in views.format(**known).split():
+                with browser.new_page() as page:
+                    meters = page.context.new_cdp_session(page)
+                    meters.send("Performance.enable", {"timeDomain": "threadTicks"})
+                    page.goto(f"http://127.0.0.1:{port}/#/{view.removeprefix('overview')}", wait_until="commit")
+                    wall = page.evaluate(TIME_OF, sign)
+                    metrics = {it["name"]: it["value"] for it in meters.send("Performance.getMetrics")["metrics"]}
+                    if problems := page.locator("main > :first-child .problem").all_inner_texts():
+                        raise RuntimeError(f"{view} shows an error: {problems[0]}")
+                    print(f"#/{view[:30]:30} {wall:10.0f} {metrics['TaskDuration'] * 1e3:10.0f}", flush=True)
 
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=chromium, args=QUIET.split()) as it,
-    ):
-        for view, sign in PAGES.items():
-            with it.new_page() as page:
-                meters, start = page.context.new_cdp_session(page), time.perf_counter()
-                meters.send("Performance.enable", {"timeDomain": "threadTicks"})
-                page.goto(f"http://127.0.0.1:{port}/#/{view}")
-                page.wait_for_selector(sign)
-                wall, metrics = time.perf_counter() - start, meters.send("Performance.getMetrics")["metrics"]
-                (cpu,) = (metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
-                print(f"page /#/{view:22} shows after {wall * 1e3:5.0f} ms, with {cpu * 1e3:4.0f} ms of its own CPU")
+
+def subjects_of(cluster: Cluster) -> dict[str, object]:
+    """What the reads and views are about."""
+    (task,) = json.loads(cluster.fetch("/offerd/tasks?limit=1"))["tasks"]
+    (attempt,) = json.loads(cluster.fetch("/offerd/jobs/attempts?job=1&index=0"))["items"]
+    owners = {"agent": task["agent_id"], "framework": task["framework_id"]}
+    return owners | {"attempt": attempt["task_id"], "last": cluster.pool.started - 100}
 
 
 async def main(scale: float) -> None:
@@ -130,11 +133,11 @@ async def main(scale: float) -> None:
         seen = json.loads(cluster.fetch("/offerd/overview"))
         print(*(f"{name}: {seen[name]}" for name in ("agents", "tasks", "offers", "requests")), sep=", ")
         print(f"{'':32} {'first, ms':>10} {'CPU, ms':>10} {'stall, ms':>10} {'KB':>10}")
-        known = {"agent": next(iter(cluster.pool.agents.values())).info.id.value, "last": cluster.pool.started - 100}
+        known = subjects_of(cluster)
         for path in READS.format(**known).split():
             await time_read(cluster, path)
-        if chromium := shutil.which("chromium"):
-            await asyncio.to_thread(time_pages, cluster.port, chromium)
+        if CHROMIUM:
+            await asyncio.to_thread(time_views, cluster.port, known)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ DESKTOP, PHONE = {"width": 1280, "height": 900}, {"width": 360, "height": 700}
 
 _AUDIT = """async (options) => (await axe.run({...options, resultTypes: ["violations"]})).violations.map(
     (it) => `${it.help}: ${it.nodes.map((node) => node.html.slice(0, 150)).slice(0, 3).join(" | ")}`)"""
+_OVERLAPPING = """(names) => names.filter((it) => it.getBoundingClientRect().right >
+    it.closest("td").getBoundingClientRect().right).map((it) => it.textContent)"""
 
 
 def rows(page, table):
@@ -24,9 +26,8 @@ def sign_in(page, principal, secret):
 
 
 def settle(page):
-    """Wait until every panel has its answer."""
-    expect(page.get_by_role("heading", level=1).or_(page.get_by_role("alert")).first).to_be_visible()
-    expect(page.locator("[aria-busy]")).to_have_count(0)
+    """Wait until every panel has its answer, and require one title."""
+    expect(page.locator("main:not(:has([aria-busy])) h1")).to_be_visible()
 
 
 def check(page):
@@ -38,6 +39,7 @@ def check(page):
     size = page.viewport_size
     page.set_viewport_size(PHONE)
     expect(page.locator("html")).to_have_js_property("scrollWidth", PHONE["width"])
+    assert page.locator("td .name").evaluate_all(_OVERLAPPING) == [], page.url
     page.emulate_media(color_scheme="dark")
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
     assert page.evaluate(_AUDIT, {"runOnly": ["color-contrast", "scrollable-region-focusable"]}) == [], page.url

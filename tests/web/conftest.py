@@ -1,10 +1,11 @@
 import contextlib
-import shutil
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from harness.browser import CHROMIUM, chromium
 from harness.cluster import Cluster
 from harness.waiting import TIMEOUT
 
@@ -12,10 +13,10 @@ from .browsing import DESKTOP, sign_in
 from .site import populate
 from .teams import Teams
 
-QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
-# A name of another site that leads to the master, as after DNS rebinding. No other name is looked up.
-REBOUND = "rebound.test"
-RESOLVER = f"--host-resolver-rules=MAP {REBOUND} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.*"
+
+def pytest_collection_modifyitems(items):
+    """Go first. xdist deals the first tests out in long runs, so one worker alone starts the browser and clusters."""
+    items.sort(key=lambda it: it.path.parent != Path(__file__).parent)
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -39,18 +40,14 @@ def teams(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def browser():
-    """Playwright's event loop runs until this ends, so a test that needs one of its own must start it in a thread."""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+    if not CHROMIUM:
         pytest.skip("there is no chromium on the PATH")
     expect.set_options(timeout=TIMEOUT * 1000)
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=chromium, args=[*QUIET.split(), RESOLVER]) as it,
-    ):
+    with chromium() as it:
         yield it
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def tabs(browser):
     """A browser tab for each user, with the errors of its scripts and its Content-Security-Policy violations."""
     opened = {}
@@ -64,7 +61,9 @@ def tabs(browser):
             opened[user] = page, faults
         return opened[user]
 
-    return tab_of
+    yield tab_of
+    for page, _ in opened.values():
+        page.context.close()
 
 
 @pytest.fixture
@@ -89,9 +88,9 @@ def visit(tabs, request):
 
     yield visit
     for page, faults in used:
-        if "teams" in request.fixturenames:  # Its master lasts, so the next test need not load the page again.
-            page.evaluate("location.hash = '#/nowhere'")
-        else:
+        if "cluster" in request.fixturenames:
             page.goto("about:blank")
+        else:  # The master lasts, so the next test need not load the page again.
+            page.evaluate("location.hash = '#/nowhere'")
         found, faults[:] = faults[:], []
         assert not found

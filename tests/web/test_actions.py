@@ -3,16 +3,18 @@
 import contextlib
 import http.server
 import shlex
+import signal
 import threading
 
 import pytest
 from playwright.sync_api import expect
 
+from harness.browser import REBOUND
 from harness.cluster import USER
 from harness.waiting import becomes, eventually
+from tls.site import SECOND
 
 from .browsing import check, settle
-from .conftest import REBOUND
 from .teams import script
 
 
@@ -22,7 +24,7 @@ def act(teams, visit):
         """Require that only `user` has the button, and press it by the keyboard. Returns her page."""
         page = visit(url, without_right)
         settle(page)
-        expect(page.get_by_role("heading", level=1)).to_be_visible()
+        expect(page.locator("main > :first-child .problem")).to_have_count(0)
         expect(page.get_by_role("button", name=label)).to_have_count(0)
 
         page = visit(url, user)
@@ -66,30 +68,52 @@ def test_a_service_is_scaled_and_rolled_back(teams, act):
     assert service()["count"] == 0
 
 
-def test_a_schedule_is_triggered_and_paused(teams, act):
+def test_a_schedule_is_triggered_paused_and_resumed(teams, act):
     teams.work("apply", manifest={"job": {"leap": script("true", schedule="0 0 29 2 *")}})
     url = teams.url("schedule", id="leap")
     act(url, "Trigger", "offerd trigger leap", "POST /offerd/jobs/trigger")
     act(url, "Pause", "offerd pause leap", "POST /offerd/jobs/pause")
     schedule = teams.ask("/offerd/jobs/schedule", name="leap")
     assert (len(schedule["runs"]), schedule["paused"]) == (1, True)
+    act(url, "Resume", "offerd resume leap", "POST /offerd/jobs/resume")
+    assert not teams.ask("/offerd/jobs/schedule", name="leap")["paused"]
 
 
-def test_a_task_is_killed(teams, act):
-    teams.work("submit", name="victim", settings=script("exec sleep 600"))
+def test_a_task_is_killed(teams, act, visit):
+    job = teams.work("submit", name="victim", settings=script("exec sleep 600"))["id"]
     (task,) = eventually(lambda: teams.ask("/offerd/tasks", search="victim", state="running")["tasks"])
     url, command = teams.url("task", id=task["id"]), f"offerd kill {task['id']} --framework {task['framework_id']}"
+    page = visit(teams.url("job", id=job), teams.ann)
+    page.get_by_role("link", name="stdout").click()
+    expect(page.get_by_role("button", name="Kill task")).to_be_visible()
     act(url, "Kill task", command, "POST /offerd/kill")
     becomes(lambda: teams.ask("/offerd/task", id=task["id"])["state"], "TASK_KILLED")
 
 
-def test_an_agent_is_drained_and_put_back(teams, act):
-    (agent,) = (it["id"] for it in teams.ask("/offerd/agents")["agents"])
+def test_an_agent_is_drained_put_back_and_marked_gone(teams, act):
+    def state():
+        return teams.ask("/offerd/agent", id=agent, left_within=3600)["state"]
+
+    spare = teams.agent(SECOND, teams.keys / "agents" / SECOND, "--attributes=kind:spare")
+    (agent,) = (it["id"] for it in eventually(lambda: teams.ask("/offerd/agents", search="kind:spare")["agents"]))
     url, rights = teams.url("agent", id=agent), {"user": teams.root, "without_right": teams.ann}
     act(url, "Drain", f"offerd drain {agent}", "DRAIN_AGENT", **rights)
-    becomes(lambda: teams.ask("/offerd/agent", id=agent)["state"], "drained")
+    becomes(state, "drained")
     act(url, "Reactivate", f"offerd reactivate {agent}", "REACTIVATE_AGENT", **rights)
-    assert teams.ask("/offerd/agent", id=agent)["state"] == "active"
+    assert state() == "active"
+
+    job = teams.work("submit", settings=script("exec sleep 600", constraints=["kind=spare"]))["id"]
+    eventually(lambda: teams.ask("/offerd/tasks", agent=agent, state="running")["total"])
+    spare.process.send_signal(signal.SIGSTOP)  # So the drain cannot end.
+    try:
+        teams.ask("/api/v1", {"type": "DRAIN_AGENT", "drain_agent": {"agent_id": {"value": agent}}})
+        act(url, "Cancel drain", f"offerd drain {agent} --cancel", "REACTIVATE_AGENT", **rights)
+        assert state() == "active"
+    finally:
+        spare.process.kill()
+    teams.work("cancel", name=job)
+    act(url, "Mark gone", f"offerd mark-gone {agent}", "MARK_AGENT_GONE", **rights)
+    assert state() == "gone"
 
 
 def test_a_quota_is_changed_by_who_manages_the_role_and_the_command_does_the_same(teams, act, visit):

@@ -34,7 +34,7 @@ def test_from_a_running_group_to_a_lost_agent_and_a_completed_framework(cluster)
     agent.kill()
     becomes(lambda: states("agents"), ["unreachable"])
     becomes(lambda: states("tasks"), ["TASK_UNREACHABLE"])
-    assert log() == (404, f"The task was on the agent {agent.id}, which is not in the cluster now.")
+    assert log() == (404, "The task was on the agent agent1.localhost, which is not in the cluster now.")
     assert master.get("/offerd/task", id="inner")["agent_url"] is None
     assert master.get("/offerd/agent", id=agent.id)["total"] == {}
     assert master.get("/offerd/agent-map")["agents"] == [[agent.id, "agent1.localhost", "unreachable", None, 0, 0, 0]]

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from harness import messages as m
 from harness.cluster import FAST_PINGS, OFFERD, USER, Cluster
 from harness.waiting import TIMEOUT, becomes, eventually
+from offerd import __version__
 
 from .browsing import PHONE, check, rows
 from .site import command, gives_all_back
@@ -92,6 +93,7 @@ def test_lost_and_gone_agents_keep_their_names_under_a_new_master(cluster, visit
         re.compile(it) for it in ("agent1.*rack:r1.*unreachable.*s ago.*extract", "agent2.*rack:r2.*gone.*load")
     ]
     expect(rows(page, "Lost agents")).to_have_text(expected)
+    check(page)
     page = visit(f"http://{master.address}/#/agents?group=rack&search=agent1")
     expect(rows(page, "Lost agents")).to_have_text(expected[:1])
     expect(page.get_by_role("figure")).to_have_text("r11 agent, 1 not connected")
@@ -102,6 +104,7 @@ def test_lost_and_gone_agents_keep_their_names_under_a_new_master(cluster, visit
     listed = offerd(master, "agents")
     assert re.search(r"agent1.localhost +rack:r1 +\d{4}-.* ago\) +1 task \(extract\)\nagent2.* \(load\)", listed)
     assert re.search(r"State +gone\nLost .* marked it gone\n(.*\n)+load +load +etl", offerd(master, "agents agent2"))
+    assert re.search(f"agent1.localhost .* {__version__} ", listed)
     assert "has left the cluster" in offerd(master, "drain agent2 --yes")
 
 
@@ -112,6 +115,17 @@ def test_a_job_at_a_limit_shows_the_cause_its_remedy_and_its_wait(busy, visit):
         expect(item).to_have_text(re.compile(f"^apijob {busy.jobs['api']}in eng/weblimitRole 'eng'.* {cause}"))
     expect(item.page.locator(".requests > li")).to_have_count(1)
     assert item.get_by_role("link").first.get_attribute("href") == f"#/job?id={busy.jobs['api']}"
+    page = visit(busy.url + "jobs")
+    expect(rows(page, "Jobs")).to_contain_text(["It is next on 1 agent", "is limited to mem:2G"])
+    page.get_by_role("link", name="api", exact=True).click()
+    expect(page.locator(".callout")).to_have_text(re.compile(cause))
+
+
+def test_a_search_goes_back_to_the_first_page(busy, visit):
+    page = visit(busy.url + "waiting?requests=2")
+    expect(page.get_by_role("main")).to_contain_text("past the end")
+    page.get_by_role("searchbox").fill("api")
+    expect(page.locator(".requests > li")).to_have_count(1)
 
 
 def test_roles_name_the_limit_that_holds_them_and_the_overview_has_the_busiest(busy, visit):
@@ -148,6 +162,8 @@ def test_reservations_and_volumes_show_their_use_and_whole_labels(busy, visit):
     assert re.search("live .* yes +app=pg\n.* old .* no +app=x", offerd(busy.master, "volumes"))
     assert re.search("disk:64M +disk:64M +app=pg\n.* none +app=x", offerd(busy.master, "reserve"))
     assert re.search("store .* 31050 ", offerd(busy.master, "ps"))
+    expect(rows(page, "Tasks").filter(has_text="store")).to_contain_text("31050")
+    expect(page.locator(".facts div", has_text="Version")).to_have_text(f"Version{__version__}")
 
 
 def test_the_tasks_of_a_job_differ_on_a_phone_and_lead_to_it(busy, visit):
@@ -160,12 +176,20 @@ def test_the_tasks_of_a_job_differ_on_a_phone_and_lead_to_it(busy, visit):
         expect(page.get_by_text(f"api-{busy.jobs['api']}.{index}.")).to_be_in_viewport(ratio=1)
 
 
-@pytest.mark.parametrize(("view", "mine", "bobs"), [("tasks", 4, 1), ("frameworks", 3, 1), ("roles", 4, 1)])
-def test_mine_keeps_the_viewers_own(busy, visit, view, mine, bobs):
-    page = visit(busy.url + view)
+def test_every_list_has_a_search_and_keeps_the_viewers_own_once_she_asks(busy, visit):
+    page = visit(busy.url + "jobs")
     page.get_by_label("Mine").check()
-    expect(rows(page, view)).to_have_count(mine)
-    expect(rows(visit(f"{busy.url}{view}?user=bob"), view)).to_have_count(bobs)
+    counts = {"Tasks": 4, "Frameworks": 3, "Roles": 4}
+    tabs = page.locator("#sections a")
+    for title in tabs.all_inner_texts()[:0:-1]:
+        tabs.get_by_text(title).press("Enter")
+        expect(page.locator("h1")).to_have_text(title)
+        expect(page.get_by_label("Mine")).to_be_checked()
+        expect(page.locator("input[type=search]")).to_be_visible()
+        if title in counts:
+            expect(rows(page, title)).to_have_count(counts[title])
+    for title in counts:
+        expect(rows(visit(f"{busy.url}{title.lower()}?user=bob"), title)).to_have_count(1)
 
 
 def test_a_hoarder_takes_one_row_and_waits_once_it_only_declines(busy, visit):

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from access.people import ADMIN
 from ha.zookeeper import ElectedCluster, running
 from harness import wire
+from harness.messages import cpus
 from harness.waiting import eventually
 
 from .browsing import check, rows
@@ -28,10 +29,16 @@ def test_nothing_stale_or_partial_looks_live(cluster, visit):
     agent.pause()
     master.restart()
     expect(banner).to_contain_text(re.compile("Recovering.*admin.*1 agent has yet to report", re.DOTALL))
+    cluster.subscribe(auth=ADMIN).call("REQUEST", requests=[{"resources": [cpus(1)]}])
+    page.get_by_role("link", name="Overview").click()
+    expect(page.get_by_role("link", name="Running tasks")).to_have_text(
+        "Running tasks\u2013Some agents have yet to report"
+    )
+    expect(page.locator(".requests")).to_contain_text(re.compile("yet to hear from 1 of its agents.*Wait for them"))
     agent.restart()
     page.get_by_role("button", name="Live").click()
     expect(banner).to_contain_text("Updates are paused")
-    page.get_by_role("link", name="Roles").click()
+    page.get_by_role("link", name="Roles", exact=True).click()
     expect(page.get_by_role("button", name="Live")).to_be_visible()
 
 

@@ -166,6 +166,8 @@ def test_odd_files_work_or_say_why_in_place(task, visit):
     page.get_by_role("button", name="Download out").click()
     expect(main).to_contain_text("Cannot download out. This is a link to a place outside the sandbox")
 
+    page.get_by_label("Search this folder").fill("TO-")
+    expect(files.get_by_role("link")).to_have_text(["to-file", "to-folder"])
     files.get_by_role("link", name="to-folder").click()
     expect(rows(page, "Files")).to_have_count(1)
     expect(files).to_contain_text("deep")

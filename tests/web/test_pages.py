@@ -42,6 +42,7 @@ def test_tasks_are_found_by_the_keyboard_and_each_step_has_an_address(site, visi
     expect(rows(page, "Tasks")).to_have_count(1)
     page.get_by_role("link", name="Überlauf").press("Enter")
     expect(page.get_by_role("listitem").last).to_contain_text(re.compile("failed.*status 3"))
+    expect(page.get_by_role("navigation", name="Logs").locator("[aria-current]")).to_have_text("stderr")
     page.go_back()
     expect(page.get_by_role("searchbox")).to_have_value("LAUF")
     page.get_by_label("State").select_option("running")
@@ -65,6 +66,7 @@ def test_the_map_leads_to_an_agent_in_either_theme(site, visit):
     expect(page.locator("html")).to_have_css("background-color", "rgb(15, 18, 23)")
     page.locator("canvas").click(position={"x": 9, "y": 9})
     expect(page.get_by_role("heading", level=1)).to_have_text("agent1.localhost")
+    page.get_by_role("button", name="light theme").click()
     page.evaluate("localStorage.removeItem('theme')")
 
 

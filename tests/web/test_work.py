@@ -14,7 +14,7 @@ from harness.cluster import Cluster
 from harness.jobs import Jobs, framework_of
 from harness.waiting import eventually
 
-from .browsing import check, rows
+from .browsing import check, rows, settle
 
 FORMULA = ("=1+1;@x", "secret")  # A user.
 SWEEP = '[ $OFFERD_TASK_INDEX != 2 ] || { echo "<b>boom $OFFERD_TASK_ATTEMPT" >&2; exit 3; }'
@@ -117,6 +117,8 @@ def test_a_service_shows_an_update_as_it_rolls(work, visit):
     go.touch()
     expect(main).to_contain_text("2 of 2 healthy")
     expect(rows(page, "Attempts")).to_have_count(2)
+    page.get_by_role("link", name="Overview").click()
+    expect(page.get_by_role("link", name="Running services")).to_have_text("Running services1All are healthy")
 
 
 def test_a_schedule_has_its_past_and_next_runs(work, visit):
@@ -159,3 +161,4 @@ def test_the_views_say_that_the_jobs_framework_restarts_or_is_off(work, site, vi
     expect(rows(page, "Schedules")).to_have_count(1)
     for url in (site.url("jobs"), site.url("services"), site.url("schedules"), site.url("job", id=1)):
         expect(visit(url, ADMIN).get_by_role("main")).to_contain_text("started with --no-jobs")
+        settle(page)

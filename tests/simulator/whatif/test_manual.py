@@ -2,13 +2,13 @@
 
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
 
 from cli.conftest import terminal as terminal
 from cli.test_docs import blocks, check, matches
+from harness.browser import CHROMIUM, chromium
 from harness.waiting import eventually
 from simulator.whatif.scenarios import column, hungry, toml
 
@@ -71,17 +71,12 @@ def test_a_resource_has_one_colour_when_added_agents_bring_another(simulate):
     assert (len(curves), len(set(curves)), len(dict(curves))) == (5, 3, 3)
 
 
+@pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on the PATH")
 def test_the_page_in_a_browser(simulate):
-    from playwright.sync_api import sync_playwright
-
-    from web.conftest import QUIET
-
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("there is no chromium on the PATH")
     role, name = "<img/src=x>&amp;", '"></title></svg><script>document.title = "taken"</script>'
     scenario = toml("cpus:4", hungry(role, name=name), hungry("b"), until=60, title=name, compare={"name": name})
     assert simulate.run(scenario, "--weight", "b=3", "--html", "report.html")[0] == 0
-    with sync_playwright() as it, it.chromium.launch(executable_path=chromium, args=QUIET.split()) as browser:
+    with chromium() as browser:
         page, requests = browser.new_page(offline=True), []
         page.on("request", requests.append)
         page.goto((simulate.folder / "report.html").as_uri())
