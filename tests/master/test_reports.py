@@ -6,7 +6,7 @@ from structlog.testing import capture_logs
 from harness.scheduler import FOREVER
 from harness.waiting import becomes
 from master.core import Agent, Core, Scheduler, scalar
-from offerd.master.agents import draining, removal
+from offerd.master.agents import draining, registration, removal
 from offerd.master.tasks import size_limits
 from offerd.wire import ids
 from offerd.wire.framing import field
@@ -207,3 +207,16 @@ def test_agent_with_70_mb_of_labels_returns_to_a_restarted_master(cluster):
         framework.update(str(number), state="TASK_RUNNING")
     cluster.master.restart()
     becomes(lambda: cluster.master.get("/offerd/tasks", state="running", limit=0)["total"], 7)
+
+
+def test_few_reports_are_read_ahead_of_the_registry_and_all_are_taken_in_order(core, scheduler, monkeypatch):
+    monkeypatch.setattr(registration, "MAX_PENDING_REPORTS", 3)
+    agents = [Agent(core, f"a{number}").runs(scheduler.info, f"t{number}") for number in range(10)]
+    for agent in agents * 2:  # Each repeats its report, whether the first is pending or held.
+        agent.tell(agent.report())
+    agents[-1].runs(scheduler.info, "later").tell(agents[-1].report())
+    assert len(core.master.agents.pending_reports) == 3
+    core.wait(1)
+    assert list(core.master.agents) == [agent.key for agent in agents]
+    assert [len(it.tasks) for it in core.master.agents.values()] == [1] * 9 + [2]
+    assert not (core.master.backlog.queues or core.master.agents.unread_reports)

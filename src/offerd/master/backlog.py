@@ -8,7 +8,7 @@ from offerd.wire.steps import Job, Slice
 
 STEPS_PER_TURN = 250
 SLICE_SECONDS = 0.01  # Steps differ in size, so a slice also ends by the clock.
-FIRST_SLICES_SECONDS = 0.03  # The time in one turn for all the jobs that `in_order` begins at once.
+FIRST_SLICES_SECONDS = 0.04  # The time in one turn for all the jobs that `in_order` begins at once.
 
 
 class Backlog:
@@ -21,6 +21,11 @@ class Backlog:
         self.queues: dict[Hashable, deque[Job]] = {}  # By caller. The first job of each is under way.
         self._first_slices_seconds = 0.0
         self._is_due = False
+
+    @property
+    def has_time(self) -> bool:
+        """Whether `in_order` would still begin a job in this turn."""
+        return self._first_slices_seconds <= FIRST_SLICES_SECONDS
 
     def begin(self, steps: Job) -> None:
         """Run the job's first slice now, and the rest in later turns."""
@@ -42,7 +47,7 @@ class Backlog:
             return
         self._schedule_work()  # The turn's time is counted anew in `_work`.
         wait = 0.0
-        if self._first_slices_seconds <= FIRST_SLICES_SECONDS:
+        if self.has_time:
             budget = self._new_slice()
             has_ended, wait = budget.run(steps), budget.wait
             self._first_slices_seconds += self._clock.monotonic() - budget.started
@@ -50,6 +55,11 @@ class Backlog:
                 return
         self.queues[caller] = deque([steps])
         self.add(self._jobs_of(caller), wait)
+
+    def hold(self, caller: Hashable) -> Job:
+        """Keep back the jobs of a caller who has none yet. They run when the returned job does."""
+        self.queues[caller] = deque()
+        return self._jobs_of(caller)
 
     def repeat(self, job: Hashable, steps: Job) -> None:
         """Like `begin`, for a job of which one run serves all who asked before it began.

@@ -28,6 +28,9 @@ from offerd.wire.splitting import Buffer
 from offerd.wire.steps import Job
 
 NEW_AGENTS_PER_LINE, RETURNS_PER_LINE = 16, 1000  # How many agents one line of the log stands for.
+# While so many reports wait for the registry, others stay unread. Or a scheduler's call could queue behind thousands.
+MAX_PENDING_REPORTS = 200
+POLL_SECONDS = 0.002
 MAX_REASON_CHARACTERS = 1000  # An error may quote a long value.
 
 _REGISTERED = internal.SlaveRegisteredMessage.DESCRIPTOR.full_name
@@ -44,14 +47,32 @@ def on_operations(master: Master, sender: str, body: Buffer) -> None:
 
 def queue_report(handle: Callable[[Master, str, Buffer], Job], master: Master, sender: str, body: Buffer) -> None:
     """Queue a report behind the sender's earlier messages, in place of an older report that is still unread."""
-    master.agents.unread_reports.get(sender, []).clear()
-    unread = master.agents.unread_reports[sender] = [body]
+    agents, backlog = master.agents, master.backlog
+    agents.unread_reports.get(sender, []).clear()
+    unread = agents.unread_reports[sender] = [body]
 
     def steps() -> Job:
         if unread:
-            yield from handle(master, sender, master.agents.unread_reports.pop(sender).pop())
+            yield from handle(master, sender, agents.unread_reports.pop(sender).pop())
 
-    master.backlog.in_order(sender, _or_refuse(master, sender, steps()))
+    is_crowded = agents.held_reports or len(agents.pending_reports) >= MAX_PENDING_REPORTS or not backlog.has_time
+    # A sender with a pending report is not held, since that report is finished by one of the sender's jobs.
+    if is_crowded and sender not in backlog.queues and sender not in agents.pending_pids:
+        if not agents.held_reports:
+            backlog.add(_read_held_reports(master))
+        agents.held_reports.append(backlog.hold(sender))
+    backlog.in_order(sender, _or_refuse(master, sender, steps()))
+
+
+def _read_held_reports(master: Master) -> Job:
+    held = master.agents.held_reports
+    while True:
+        while len(master.agents.pending_reports) >= MAX_PENDING_REPORTS:
+            yield POLL_SECONDS
+        master.backlog.begin(held.popleft())
+        if not held:
+            return
+        yield None
 
 
 def _or_refuse(master: Master, sender: str, steps: Job) -> Job:

@@ -1,5 +1,6 @@
 """The agents that the master knows, and the state of each."""
 
+from collections import deque
 from collections.abc import Iterable
 from itertools import count
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from offerd.model.services import Mailer, address_of
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.splitting import Buffer
+from offerd.wire.steps import Job
 
 
 class ReportedTask(msgspec.Struct, gc=False):
@@ -71,6 +73,7 @@ class Agents(dict[bytes, Agent]):
         self.recovered = set(registry.agents)
 
         self.unread_reports: dict[str, list[Buffer]] = {}  # By pid. A newer report empties the older one's list.
+        self.held_reports: deque[Job] = deque()  # Each job reads one sender's report, and then its later messages.
         self.pending_reports: dict[bytes, AgentReport] = {}  # These wait for the registry. By the agent's ID.
         self.pending_pids: set[str] = set()  # The senders of the pending reports.
         self.unlogged: list[tuple[str, str, str]] = []  # The ID, pid and hostname of agents that have just joined.
