@@ -247,9 +247,8 @@ def _add_tasks(master: Master, agent: Agent, batch: Batch) -> list[Task]:
                 age = now - it.started_at if it.started_at and 0 < it.started_at < now else 0.0
                 times[task] = age, it.time_limit
                 resume_time_limit(master, task, age, it.time_limit)
-    for allocation in master.allocator.charge(agent.account, live):
+    for allocation in master.allocator.charge(agent.account, live, times):
         allocation.owner.allocation = allocation
-        master.allocator.note_times(allocation, *times[allocation.owner])
     for task in added:
         add_task(master, task)
     return added
