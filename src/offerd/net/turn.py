@@ -46,6 +46,11 @@ class Turn:
         if not self._armed:
             self._arm()
 
+    def hurry(self) -> None:
+        """Write now if only one peer has output, as at a daemon that was idle. At a busy one, writes go together."""
+        if len(self._filled) == 1:
+            self._filled[0].flush()
+
     def _arm(self) -> None:
         self._armed = True
         self.loop.call_soon(self._end)
