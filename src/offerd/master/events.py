@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from offerd import allocator
 from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state.records import Agent
-from offerd.model.resources.encoding import Format, encode_resources
+from offerd.model.resources.encoding import Format, encode_recurring
 from offerd.wire.cache import BoundedCache, no_size
 from offerd.wire.framing import field, field_head, fields, writer
 from offerd.wire.proto import mesos_pb2 as pb
@@ -36,7 +36,7 @@ def encode_offer(offer: allocator.Offer, role: str | None, form: Format) -> byte
     agent: Agent = offer.agent.owner  # A removed agent keeps this link, since a snapshot may hold its offers.
     framework_id, allocation = offer.client.framework.id, b"" if role is None else _allocation_infos[role]
     encoded = _own_part(offer.owner, framework_id, allocation)
-    encoded += fields(_RESOURCES, encode_resources(offer.resources, role, form))
+    encoded += fields(_RESOURCES, encode_recurring(offer.resources, role, form))
     if framework_id in agent.executors:
         encoded += fields(pb.Offer.EXECUTOR_IDS_FIELD_NUMBER, list(agent.executors[framework_id]))
     if (request_name := offer.request_name) is not None:

@@ -69,8 +69,12 @@ def _make_part(key: tuple[str, bytes]) -> tuple[Entry, bytes]:
     role, entry = key[0], decode_entry(key[1])
     if entry.allocated_to not in (None, role):
         raise InvalidError(f"{entry.kind} is allocated to role '{entry.allocated_to}', and the offer to '{role}'")
-    # Order the fields as agents do, so that a task in an agent's report need not be encoded again.
-    return entry, pb.Resource.FromString(encode_entry(entry.kind, entry.amount, role)).SerializeToString()
+    kind = entry.kind
+    encoded = encode_entry(kind, entry.amount, role)
+    if kind.reserved or kind.revocable or kind.has_disk_info:
+        # Order the fields as agents do, so that a task in an agent's report need not be encoded again.
+        encoded = pb.Resource.FromString(encoded).SerializeToString()
+    return entry, encoded
 
 
 _parts = BoundedCache(_make_part, budget=2 << 20, size=total_length)  # Claims that differ in a port share the rest.

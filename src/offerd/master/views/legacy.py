@@ -26,7 +26,7 @@ from offerd.model.legacy_json import (
     task_json,
 )
 from offerd.model.resources.algebra import Resources, size_of
-from offerd.model.resources.encoding import Format, encode_resources
+from offerd.model.resources.encoding import Format, encode_recurring
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import ids
 from offerd.wire.json.pieces import ITEMS_PER_PIECE, JOINED_BYTES, PIECE_BYTES, batches, joined, json_list, json_object
@@ -190,7 +190,7 @@ def _agent_in_full(agent: AgentListing) -> Pieces:
 
 def _in_full(by_role: Mapping[Any, Resources]) -> Pieces:
     inner = renderer(pb.Resource.DESCRIPTOR)
-    encoded = (data for role, resources in by_role.items() for data in encode_resources(resources, role, Format.BOTH))
+    encoded = (data for role, resources in by_role.items() for data in encode_recurring(resources, role, Format.BOTH))
     return json_list(bytes(inner.fragments[it]) if len(it) <= PIECE_BYTES else inner.pieces(it) for it in encoded)
 
 

@@ -14,7 +14,7 @@ from offerd.master.views.snapshot import FrameworkListing, Snapshot, list_agent,
 from offerd.model.access.redaction import shown_executor
 from offerd.model.access.role_visibility import sees_resources
 from offerd.model.resources.algebra import Resources
-from offerd.model.resources.encoding import Format, encode_resources, to_messages
+from offerd.model.resources.encoding import Format, encode_recurring, encode_resources, to_messages
 from offerd.model.resources.kinds import plain_kind
 from offerd.wire.documents import CachedItems, MessageParts
 from offerd.wire.framing import field, fields
@@ -102,7 +102,7 @@ def encode_agent(agent: AgentListing) -> bytes:
             registered_time=_time(agent.registered_at),
             reregistered_time=_time(agent.reregistered_at),
             capabilities=_capabilities(agent.capabilities),
-            total_resources=encode_resources(agent.total, None, _BOTH),
+            total_resources=encode_recurring(agent.total, None, _BOTH),
             allocated_resources=_allocated(agent.used),
             offered_resources=_allocated(agent.offered),
         ).SerializeToString()

@@ -5,7 +5,7 @@ from enum import IntEnum
 from operator import attrgetter
 from typing import Any
 
-from offerd.model.resources.algebra import UNIT, Amount, Resources
+from offerd.model.resources.algebra import UNIT, Amount, Members, Resources
 from offerd.model.resources.kinds import Kind
 from offerd.model.resources.ranges import Ranges
 from offerd.wire.cache import BoundedCache
@@ -16,8 +16,8 @@ MANY_SPANS = 2000  # More would only push each other out of the cache.
 
 _RANGES = pb.Resource.RANGES_FIELD_NUMBER
 _BEGIN, _END = (it.SerializePartialToString()[:-1] for it in (pb.Value.Range(begin=0), pb.Value.Range(end=0)))
-_pack_double = struct.Struct("<d").pack
-_SCALAR_HEAD = pb.Resource(scalar=pb.Value.Scalar(value=0)).SerializePartialToString()[: -len(_pack_double(0))]
+_SCALAR_HEAD = pb.Resource(scalar=pb.Value.Scalar(value=0)).SerializePartialToString()[: -struct.calcsize("d")]
+_pack_scalar = struct.Struct(f"<{len(_SCALAR_HEAD)}sd").pack
 _order = attrgetter("order")
 
 
@@ -31,8 +31,22 @@ class Format(IntEnum):
 
 def encode_resources(resources: Resources, role: str | None = None, form: Format = Format.STACK) -> list[bytes]:
     """Encode one `Resource` for each kind, or each copy of a volume, allocated to `role` if that is given."""
-    if resources.encoded is None or resources.encoded[0] is not form:  # What is declined is offered again as it is.
-        resources.encoded = form, _encode_unallocated(resources, form)
+    encoded, allocation, scalars, members = [], _allocations[role], resources.scalars, resources.members
+    for kind in sorted([*scalars, *members], key=_order):
+        head = kind.flat_templates[form - 1] if form else kind.template
+        if kind in members:
+            encoded.append(head + _encode_members(members[kind]) + allocation)
+        elif kind.unit:
+            encoded += [head + _pack_scalar(_SCALAR_HEAD, kind.unit / UNIT) + allocation] * (scalars[kind] // kind.unit)
+        else:
+            encoded.append(head + _pack_scalar(_SCALAR_HEAD, scalars[kind] / UNIT) + allocation)
+    return encoded
+
+
+def encode_recurring(resources: Resources, role: str | None, form: Format) -> list[bytes]:
+    """Like `encode_resources`, for what is encoded again and again: a declined offer, or the total of many agents."""
+    if resources.encoded is None or resources.encoded[0] is not form:
+        resources.encoded = form, encode_resources(resources, None, form)
     allocation = _allocations[role]
     return [entry + allocation for entry in resources.encoded[1]]
 
@@ -42,31 +56,17 @@ def to_messages(resources: Resources, role: str | None = None, form: Format = Fo
 
 
 def encode_entry(kind: Kind, amount: Amount, role: str | None = None) -> bytes:
-    return _encode_amount(kind, amount, Format.STACK) + _allocations[role]
+    value = _pack_scalar(_SCALAR_HEAD, amount / UNIT) if isinstance(amount, int) else _encode_members(amount)
+    return kind.template + value + _allocations[role]
 
 
-def _encode_unallocated(resources: Resources, form: Format) -> list[bytes]:
-    encoded = []
-    amounts: dict[Kind, Amount] = resources.scalars | resources.members
-    for kind in sorted(amounts, key=_order):
-        amount = amounts[kind]
-        if kind.unit and isinstance(amount, int):
-            encoded += [_encode_amount(kind, kind.unit, form)] * (amount // kind.unit)
-        else:
-            encoded.append(_encode_amount(kind, amount, form))
-    return encoded
-
-
-def _encode_amount(kind: Kind, amount: Amount, form: Format) -> bytes:
-    head = kind.flat_templates[form - 1] if form else kind.template
-    if isinstance(amount, int):
-        return head + _SCALAR_HEAD + _pack_double(amount / UNIT)
-    if isinstance(amount, Ranges) and len(amount.edges) > 2 * MANY_SPANS:
-        spans: list[Any] = [{"begin": start, "end": stop - 1} for start, stop in amount.pairs()]
-        return head + field(_RANGES, pb.Value.Ranges(range=spans).SerializeToString())
-    if isinstance(amount, Ranges):
-        return head + field(_RANGES, b"".join(map(_spans.__getitem__, amount.pairs())))
-    return head + field(pb.Resource.SET_FIELD_NUMBER, pb.Value.Set(item=sorted(amount)).SerializeToString())
+def _encode_members(members: Members) -> bytes:
+    if not isinstance(members, Ranges):
+        return field(pb.Resource.SET_FIELD_NUMBER, pb.Value.Set(item=sorted(members)).SerializeToString())
+    if len(members.edges) > 2 * MANY_SPANS:
+        spans: list[Any] = [{"begin": start, "end": stop - 1} for start, stop in members.pairs()]
+        return field(_RANGES, pb.Value.Ranges(range=spans).SerializeToString())
+    return field(_RANGES, b"".join(map(_spans.__getitem__, members.pairs())))
 
 
 def _encode_span(edges: tuple[int, int]) -> bytes:

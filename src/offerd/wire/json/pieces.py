@@ -9,7 +9,7 @@ import msgspec
 from offerd.wire.steps import Pieces, Slice
 
 ITEMS_PER_PIECE = 64
-LIGHT_ITEMS_PER_PIECE = 512
+LIGHT_ITEMS_PER_PIECE = 1024
 PIECE_BYTES = 16 << 10  # A message of this size is rendered in one step.
 PIECE_SECONDS = 0.003
 JOINED_BYTES = 1 << 20  # Copying more for one piece would take too long.
