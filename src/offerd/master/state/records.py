@@ -109,6 +109,7 @@ class Framework:
     completed_tasks: History[TaskListing]
     info: pb.FrameworkInfo = field(init=False)
     encoded_info: bytes = b""
+    principal: str = ""  # That of `info`, which would decode it for every call.
     update_message: bytes = b""  # The UpdateFrameworkMessage for its agents.
     capabilities: frozenset[int] = frozenset()
     roles: tuple[str, ...] = ()
@@ -164,7 +165,7 @@ class Framework:
         update_message = UpdateFrameworkMessage(framework_id=info.id, framework_info=info, pid=self.pid)
         self.update_message = update_message.SerializeToString()
         self.info = pb.FrameworkInfo.FromString(self.encoded_info)  # A copy, so that the call can be freed.
-        self.capabilities = capabilities_of(info)
+        self.principal, self.capabilities = info.principal, capabilities_of(info)
         self.roles = roles_of(info)
         self.resource_format = Format.STACK if Capability.RESERVATION_REFINEMENT in self.capabilities else Format.FLAT
 

@@ -42,10 +42,10 @@ def authorize_roles(master: Master, info: pb.FrameworkInfo) -> None:
 
 def authorize_task(master: Master, framework: Framework, task: views.TaskInfo) -> None:
     """Check a task's account and container, and those of its executor. The task's `executor` must be filled in."""
-    info = framework.info
-    permits = master.evaluator.permits(info.principal or None)
+    permits = master.evaluator.permits(framework.principal or None)
     if permits.is_unrestricted:
         return
+    info = framework.info
     try:
         account = info.user
         if task.executor:
@@ -69,7 +69,7 @@ def may_run_as_root(master: Master, framework: Framework, task: views.TaskInfo) 
     container = _executors[task.executor].container if task.executor else _containers[task.container]
     if not container.HasField("type") or container.type != pb.ContainerInfo.DOCKER:
         return False
-    permits = master.evaluator.permits(framework.info.principal or None)
+    permits = master.evaluator.permits(framework.principal or None)
     return master.settings.root_submissions and permits.allow("run_tasks", "root")
 
 

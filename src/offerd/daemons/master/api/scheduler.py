@@ -69,7 +69,7 @@ class SchedulerApi:
         if check_call(call) == _SUBSCRIBE:
             return self._read_subscription(request, call.subscribe)
         framework = self._caller(request, call)
-        if self._throttles and (throttle := self._throttles.of(framework.info.principal)):
+        if self._throttles and (throttle := self._throttles.of(framework.principal)):
             return self._throttle(throttle, request, call)
         return self._perform(framework, call)
 
@@ -77,10 +77,10 @@ class SchedulerApi:
         framework = self._master.frameworks.get(call.framework_id)
         if framework is None:
             raise InvalidError(f"Framework cannot be found: '{ids.text(call.framework_id)}' must SUBSCRIBE first")
-        if (principal := request.caller.principal) and principal != framework.info.principal:
+        if (principal := request.caller.principal) and principal != framework.principal:
             if self._master.evaluator.user(principal):
                 raise ForbiddenError(f"Not authorized: the framework is not that of the user '{principal}'")
-            raise _mismatch(principal, framework.info.principal)
+            raise _mismatch(principal, framework.principal)
         if framework.stream is None:
             raise ForbiddenError("Framework is not subscribed: its stream has closed, so it must SUBSCRIBE again")
         if framework.pid:
