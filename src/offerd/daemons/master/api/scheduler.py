@@ -49,7 +49,9 @@ class SchedulerApi:
         outcome = self._begin(request, _read_call(sent_encoding(request).check(Call, request.body)))
         if isinstance(outcome, Response):
             return outcome
-        return self._answer(self._calls.submit(sender, outcome, len(request.body)))
+        submitted = self._calls.submit(sender, outcome, len(request.body))
+        self._turn.hurry()  # A launch need not wait for the 202, and for the next round of offers.
+        return self._answer(submitted)
 
     def _answer(self, outcome: Outcome) -> Answer:
         if isinstance(outcome, asyncio.Future):
