@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import secrets
+import time
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing, suppress
 from itertools import product
@@ -42,7 +43,8 @@ R = TypeVar("R", JobRecord, ServiceRecord)
 S = TypeVar("S", bound="Template")
 
 WAIT_PATIENCE_SECONDS = 600.0  # A wait outlasts a longer outage than other calls do.
-POLL_SECONDS = 0.2
+POLL_SECONDS, LONGEST_POLL_SECONDS = 0.2, 2.0
+POLL_TIME_SHARE = 0.05
 ATTEMPTS_PER_CALL = 1000
 MAX_EXPLAINED = 20  # The master is asked about so many different requests for one listing.
 
@@ -228,6 +230,7 @@ class JobsClient(JobsConnection):
         Raises `UpdateFailedError` if the update goes back or is replaced, or if instances keep failing.
         """
         while True:
+            asked_at = time.monotonic()
             service = await self._get("/service", ServiceRecord, patience=WAIT_PATIENCE_SECONDS, name=name)
             version = version or service.version
             if service.state is ServiceState.REMOVING:
@@ -239,13 +242,16 @@ class JobsClient(JobsConnection):
                 raise UpdateFailedError(f"Service {name!r} does not come up. {service.reason}", service)
             if service.state is ServiceState.RUNNING:
                 return service
-            await asyncio.sleep(POLL_SECONDS)
+            await _pause_after_poll(asked_at)
 
     async def wait_for_removal(self, name: str) -> None:
         """Return once a removed service's last instance has ended."""
         with suppress(NotFoundError):
-            while (await self._get("/service", ServiceRecord, name=name)).state is ServiceState.REMOVING:
-                await asyncio.sleep(POLL_SECONDS)
+            while True:
+                asked_at = time.monotonic()
+                if (await self._get("/service", ServiceRecord, name=name)).state is not ServiceState.REMOVING:
+                    return
+                await _pause_after_poll(asked_at)
 
     async def schedules(self) -> list[ScheduleRecord]:
         """The jobs that files define, each with its last run and its next."""
@@ -308,3 +314,8 @@ class JobsClient(JobsConnection):
                     parts = {name: reason.get(name) for name in ("code", "outlook", "remedy")}
                     return replace(wait, reason=reason["message"], **parts)
         return wait
+
+
+async def _pause_after_poll(asked_at: float) -> None:
+    """To list a large service takes a while, and must not take the time in which its instances could be replaced."""
+    await asyncio.sleep(min(max(POLL_SECONDS, (time.monotonic() - asked_at) / POLL_TIME_SHARE), LONGEST_POLL_SECONDS))

@@ -4,7 +4,7 @@ A run is an ordinary job. It is stored in the same commit as the definition's ne
 or lose it. The runs of the definitions that come after it are submitted with it, and wait for it as dependencies.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -100,7 +100,7 @@ class Schedules:
         for name, (settings, submitter) in changed.items():
             self._define(name, settings, submitter)
         self._link()
-        runs = self._follow({}, once=[name for name in changed if name not in self._recurring])
+        runs = self._follow({}, once=changed.keys() - self._recurring)
         for name in changed:
             self._check_time(self.by_name[name])
         return runs
@@ -134,7 +134,11 @@ class Schedules:
         del self.by_name[definition.name]
         self._table.delete(definition.name)
         self._last_runs.discard(definition.stored.last_run)
-        self._link()
+        del self._order[definition.name]
+        self._recurring.discard(definition.name)
+        for parent in filter(self._children.__contains__, definition.settings.after):
+            if others := [it for it in self._children.pop(parent) if it != definition.name]:
+                self._children[parent] = others
 
     def submitter_of(self, definition: Definition) -> Submitter:
         return self._state.frameworks[definition.stored.framework].submitter
@@ -198,9 +202,9 @@ class Schedules:
         if is_made:
             self._follow({definition.name: self._run_or_skip(definition, self._overlapped(definition), due=last)})
 
-    def _follow(self, runs: dict[str, StoredJob], once: Container[str] = ()) -> dict[str, StoredJob]:
+    def _follow(self, runs: dict[str, StoredJob], once: Collection[str] = ()) -> dict[str, StoredJob]:
         """Run each definition whose parents have now run, and those in `once`. Returns `runs` with these added."""
-        for name in self._order if once or any(it in self._children for it in runs) else ():
+        for name in self._with_followers([*runs, *once]):
             definition = self.by_name[name]
             stored, parents = definition.stored, definition.settings.after
             if definition.problem or stored.is_paused or not all(it in self.by_name for it in parents):
@@ -215,6 +219,14 @@ class Schedules:
             if all(last_runs) and all(it in stored.new_runs for it in parents if it in self._recurring):
                 runs[name] = self._run_after(definition, last_runs)
         return runs
+
+    def _with_followers(self, names: list[str]) -> list[str]:
+        """These definitions and all that come after them, parents first."""
+        found = set(names)
+        while names:
+            names += (new := set(self._children.get(names.pop(), ())) - found)
+            found |= new
+        return sorted(found, key=self._order.__getitem__)
 
     def _run_after(self, definition: Definition, parents: list[int]) -> StoredJob:
         """The run waits for the one before it, which may well end before its parents do. Only one may wait so."""
