@@ -30,7 +30,7 @@ class Leader:
         listed = () if self._zk else (it for it in self.login.config.masters if not is_zk(it))
         self._others = [url for it in listed if (url := master_url(it, self.login.scheme)) != self._url]
         self._no_leader_error: OfferdError = NoLeaderError(f"Cannot reach ZooKeeper at {self._zk}.")
-        self._elections = 0
+        self.elections = 0  # How many leaders ZooKeeper has named.
         self._changed = asyncio.Event()
         self._following: asyncio.Task[None] | None = None
 
@@ -65,15 +65,15 @@ class Leader:
     async def run_while_leading(self, work: Callable[[URL], Awaitable[None]]) -> None:
         """Run `work` until the next election. A paused leader keeps its connections open, and only ZooKeeper knows."""
         url = await self.url()
-        await race(work(url), self._raise_after_election(self._elections, url))
+        await race(work(url), self._raise_after_election(self.elections, url))
 
     async def pause(self, seconds: float) -> None:
         """Wait before another attempt, or until ZooKeeper names a new leader."""
-        last = self._elections
-        await race(asyncio.sleep(seconds), self._until(lambda: self._elections > last))
+        last = self.elections
+        await race(asyncio.sleep(seconds), self._until(lambda: self.elections > last))
 
     async def _raise_after_election(self, last: int, url: URL) -> NoReturn:
-        await self._until(lambda: self._elections > last)
+        await self._until(lambda: self.elections > last)
         raise NoLeaderError(f"The term of the master at {url.authority} is over.")
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -94,6 +94,6 @@ class Leader:
     def _on_leader(self, info: "MasterInfo | None") -> None:
         self._no_leader_error = NoLeaderError(f"No master is running on {self._zk}.")
         self._url = master_url(info.pid, self.login.scheme) if info else None
-        self._elections += info is not None
+        self.elections += info is not None
         self._changed.set()
         self._changed.clear()

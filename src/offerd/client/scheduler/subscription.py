@@ -130,7 +130,7 @@ class Subscription:
     async def run(self, patience: float) -> NoReturn:
         """Stay subscribed. Raises if the master is not there at first, or is later away for `patience` seconds."""
         clock = asyncio.get_running_loop().time
-        deadline, pause = clock() + ELECTION_SECONDS, FIRST_RETRY_SECONDS
+        deadline, pause, elections = clock() + ELECTION_SECONDS, FIRST_RETRY_SECONDS, 0
         while True:
             try:
                 await self._leader.run_while_leading(lambda master: self._subscribe(master / "api/v1/scheduler"))
@@ -143,6 +143,8 @@ class Subscription:
                     raise
             finally:
                 self._stream = None
+            if elections < self._leader.elections:  # A new leader refuses calls for a moment only.
+                elections, pause = self._leader.elections, FIRST_RETRY_SECONDS
             await self._leader.pause(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, LONGEST_RETRY_SECONDS)
 
