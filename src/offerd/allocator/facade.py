@@ -29,6 +29,8 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 from offerd.wire.steps import Job, Steps, finish
 
+RECORDS_PER_ROLE = 2  # Or for each framework in a role, with a request.
+
 
 class Allocator:
     """After any change, offers are made at the end of the event loop's turn, and passed to the listener."""
@@ -252,6 +254,10 @@ class Allocator:
 
     def totals(self) -> views.Totals:
         return views.totals(self._state)
+
+    def count_records(self) -> int:
+        """Return about how many tasks would take as much memory as the roles and their frameworks do."""
+        return RECORDS_PER_ROLE * (len(self._state.roles.by_name) + len(self._state.clients.by_index))
 
     def why_framework(self, framework: Framework, request_name: str | None = None) -> dict[str, Any]:
         """Explain why the framework gets no offer. Raise `NotFoundError` if it has no request of that name."""

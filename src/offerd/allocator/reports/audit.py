@@ -8,7 +8,7 @@ from operator import or_
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.ledger import count_entries, reserved_entries
-from offerd.allocator.state.records import Agent, Client, Grant, Hold, Role
+from offerd.allocator.state.records import Agent, Client, Grant, Hold, Offer, Role
 from offerd.model.errors import require
 from offerd.model.resources.algebra import Resources
 from offerd.model.roles import is_within
@@ -96,6 +96,7 @@ def _check_role(state: State, role: Role, grants: list[Grant]) -> None:
         reserved += _pack(state, reservations.filter(lambda kind: not name or is_within(kind.role, name)))
     check(role.reserved == reserved, "reservations are wrong")
     check(role.consumed == reserved + sum(grant.plain for grant in grants), "consumed is wrong")
+    check(role.offered == sum(it.plain for it in grants if isinstance(it, Offer)), "offered is wrong")
     check(role.granted == sum(grant.size for grant in grants), "granted is wrong")
     check(role.borrowed == sum(grant.lent for grant in grants), "borrowed is wrong")
     holds = [hold for hold in state.holds.all if role in hold.request.client.role.path]

@@ -317,10 +317,10 @@ class Reasons:
 
     def _behind(self) -> Iterator[Reason]:
         clients, client, shares = self._state.clients, self._client, self._state.shares
-        among = clients.with_demand() | client.mask
+        among = with_demand = clients.with_demand() | client.mask
         ahead: list[Reason] = []
         for _ in range(MAX_LOOKED_AT):
-            if len(ahead) == MAX_NAMED or (first := self._stages.order.first(among)) is client:
+            if len(ahead) == MAX_NAMED or (first := self._stages.order.first(among, with_demand)) is client:
                 break
             if not self._is_rival(first):
                 among ^= first.mask

@@ -124,8 +124,7 @@ def consumed(state: State, name: str) -> Quantities:
     """Return the role's consumption as operators see it, which is without offers."""
     if (role := state.roles.by_name.get(name)) is None:
         return {}
-    offered = sum(offer.plain for client in _clients_below(role) for offer in client.offers) if role.granted else 0
-    return state.vectors.unpack(role.consumed - offered)
+    return state.vectors.unpack(role.consumed - role.offered)
 
 
 def _clients_below(role: Role) -> list[Client]:

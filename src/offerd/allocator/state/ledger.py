@@ -127,9 +127,7 @@ class Ledger:
             agent.free_size -= offer.size
             agent.free_plain -= offer.plain + offer.lent
         agent.changes += 1
-        self._count(client, offer.size, offer.plain, 1)
-        if offer.lent:
-            self._count_loan(offer, 1)
+        self._count_offer(offer, 1)
         agent.offers[offer] = client.offers[offer] = client.framework.offers[offer] = None
         if len(client.offers) == MANY_OFFERS:
             self._clients.has_many_offers ^= client.mask
@@ -142,9 +140,7 @@ class Ledger:
         if len(client.offers) == MANY_OFFERS:
             self._clients.has_many_offers ^= client.mask
         del offer.agent.offers[offer], client.offers[offer], client.framework.offers[offer]
-        self._count(client, offer.size, offer.plain, -1)
-        if offer.lent:
-            self._count_loan(offer, -1)
+        self._count_offer(offer, -1)
         self.changed_agents.add(offer.agent)
 
     def set_paused(self, accept: PausedAccept, is_paused: bool, size: Vector, plain: Vector, lent: Vector) -> None:
@@ -237,6 +233,14 @@ class Ledger:
             it.consumed += plain
         if role.quota_path or self._root.was_capped:
             self._quotas.consumption_changed(role, sign < 0)
+
+    def _count_offer(self, offer: Offer, sign: int) -> None:
+        self._count(offer.client, offer.size, offer.plain, sign)
+        plain = offer.plain * sign
+        for role in offer.client.role.path:
+            role.offered += plain
+        if offer.lent:
+            self._count_loan(offer, sign)
 
     def _count_loan(self, grant: Grant, sign: int) -> None:
         grant.agent.lent += grant.lent * sign

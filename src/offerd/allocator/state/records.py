@@ -206,6 +206,7 @@ class Role(Branch):
     reservations: int = 0
     reserved: Vector = 0
     consumed: Vector = 0  # Reservations, and plain resources in tasks and offers.
+    offered: Vector = 0  # The part of that which is in offers.
     borrowed: Vector = 0
 
     promised: Vector = 0  # state/holds.py: the size of all holds in the subtree.
