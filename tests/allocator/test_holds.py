@@ -41,6 +41,28 @@ def test_many_large_slots_reach_their_share_beside_small_tasks(rig, less, more):
     assert len(large.tasks) * more >= 24 - more
 
 
+@pytest.mark.parametrize("parent", ["", "team/"])
+def test_a_round_pauses_among_many_waiting_roles_and_goes_on_where_it_was(rig, parent):
+    small = rig.subscribe(f"{parent}small", suppressed=True)
+    agent = rig.agent("cpus:4")
+    small.run(agent, "cpus:3")
+    for number in range(600):  # The task frees such a slot whole, so they get no hold.
+        asker(rig, request("cpus:2"), role=f"{parent}role{number}")
+    large, steps = asker(rig, request("cpus:4"), role=f"{parent}large"), rig.timeline.steps
+    small.request(request("cpus:1"))
+    assert rig.timeline.steps - steps >= 3
+    assert [hold.request.client.framework for hold in agent.holds] == [large.framework]
+    assert not small.offers
+
+
+def test_requests_for_what_no_agent_has_cause_no_rounds(rig):
+    for _ in range(20):
+        rig.agent("cpus:4")
+    steps = rig.timeline.steps
+    asker(rig, *[request(f"cpus:{number / 100};gpus:1") for number in range(1, 100)])
+    assert rig.timeline.steps - steps <= 4
+
+
 def test_only_the_chosen_agents_drain(rig):
     small = stream(rig)
     large = asker(rig, request("cpus:4"))

@@ -7,8 +7,9 @@ import pytest
 from allocator.rig import constraint, offer_constraints, request, res, reserve, revocable, selector
 from allocator.test_properties import random_leaves, random_quotas, roles_above
 from offerd.allocator.changes import frameworks
-from offerd.allocator.stages import cut, drf
-from offerd.allocator.state import ledger
+from offerd.allocator.requests import matching
+from offerd.allocator.stages import cut, drf, leads
+from offerd.allocator.state import ledger, records
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.operations import Conversion
@@ -178,6 +179,10 @@ def test_the_totals_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypa
         monkeypatch.setattr(drf, "RATINGS_PER_TURN", 5)
         monkeypatch.setattr(ledger, "LONG", 0)
         monkeypatch.setattr(cut, "MANY_KINDS", 0)
+        monkeypatch.setattr(drf, "SKIPS_PER_RATING", 0)
+        monkeypatch.setattr(records, "MAX_ROUND_COST", 10)
+        monkeypatch.setattr(leads, "NODES_PER_STEP", 5)
+        monkeypatch.setattr(matching, "RESTARTS_PER_STEP", 1)
     rig = new_rig(seed=seed, **SETTINGS[seed % len(SETTINGS)])
     chaos = Chaos(rig, is_sliced)
     for number in range(400):

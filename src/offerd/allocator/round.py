@@ -28,7 +28,7 @@ class Rounds:
     def __init__(self, state: State, stages: Stages, holds: Holds, granter: HoldGranter, matcher: Matcher) -> None:
         self._state, self._clients, self._queue = state, state.clients, state.queue
         self._eligible, self._order, self._cut, self._commit = stages.eligible, stages.order, stages.cut, stages.commit
-        self._idle_turns, self._delegation = stages.idle_turns, stages.delegation
+        self._idle_turns, self._delegation, self._sorter = stages.idle_turns, stages.delegation, stages.sorter
         self._holds, self._granter, self._matcher, self._loans = holds, granter, matcher, stages.loans
         self.paused: Round | None = None  # It goes on before any other begins.
 
@@ -120,7 +120,7 @@ class Rounds:
             round.cost += PICK_COST * (1 + len(agent.holds)) + agent.entries // ENTRIES_PER_COST
             round.contenders = busy | next_idle
             round.claimants |= round.contenders | round.waiting
-            if not self._order.is_ready(round.contenders, round.demand, round.no_guarantee):
+            if self._sorter.is_large and not self._order.is_ready(round.contenders, round.demand, round.no_guarantee):
                 break
 
             client, by_guarantee = self._order.first_in(round, round.contenders)

@@ -149,7 +149,8 @@ class Matcher:
     def search(self) -> int:
         """Take the search of the first client in order one agent further. Return the cost of that."""
         order, among = self._stages.order, self._searching.mask
-        if not order.is_ready(among, others := self._stages.sorter.listed & self._index.open.mask):
+        others = (sorter := self._stages.sorter).listed & self._index.open.mask
+        if sorter.is_large and not order.is_ready(among, others):
             return ENDS_SLICE
         first = order.first(among, others)
         client = (order.by_priority(first, among, {}) or (first, 0))[0]
