@@ -177,8 +177,7 @@ class Scheduler:
     def run(self, agent, resources, role=None, age=0, time_limit=math.inf):
         """As if a returning agent had reported the task."""
         uses = {(self.framework, role or self.roles[0]): [(res(resources), self)]}
-        self.launched += self.allocator.charge(agent, uses)
-        self.allocator.note_times(self.launched[-1], age, time_limit)
+        self.launched += self.allocator.charge(agent, uses, {self: (age, time_limit)})
         return self.launched[-1]
 
     def decline(self, refuse=FOREVER, offers=None):

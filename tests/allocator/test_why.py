@@ -125,7 +125,7 @@ def deciding(scheduler):
 
 
 def running(rig, scheduler, agent, resources, time_limit=inf):
-    rig.allocator.note_times(task := scheduler.run(agent, resources), 0, time_limit)
+    task = scheduler.run(agent, resources, time_limit=time_limit)
     rig.settle()
     return task
 

@@ -192,11 +192,6 @@ class Allocator:
         """
         return self._change().agents.charge(agent, reported, times)
 
-    def note_times(self, allocation: Allocation, age: float, time_limit: float) -> None:
-        """Say for how many seconds a charged task has run, and for how many in all it may."""
-        self._state.time.read()
-        self._state.run_times.started(allocation, max(age, 0.0), time_limit)
-
     def release(self, allocation: Allocation) -> None:
         """Releasing an allocation again does nothing."""
         if allocation.open:

@@ -70,7 +70,7 @@ class RoleChanges:
     def prune(self, role: Role) -> None:
         """Remove the role and its ancestors, as far as they are unused and have no history worth keeping."""
         lingering, now = self._state.roles.lingering, self._state.time.now
-        if (half_life := self._state.settings.fair_share_half_life) and role.usage:
+        if (half_life := self._state.settings.fair_share_half_life) and any(role.usage):
             lingering[role] = now + HALF_LIVES_REMEMBERED * half_life
             lingering.move_to_end(role)
         self._remove_unused(role)

@@ -37,7 +37,7 @@ class State:
         self.queue = AgentQueue(settings, self.time, self.vectors)
         self.filters = Filters(settings, self.time, self.clients, self.queue)
         self.run_times = RunTimes(settings, self.time)
-        self.shares = Shares(settings, self.vectors, self.totals, clock)
+        self.shares = Shares(settings, self.vectors, self.totals, self.time)
         self.quotas = Quotas(self.vectors, self.totals, self.roles)
         self.guesses = GuessIndex(self.clients, self.requests, self.run_times)
         self.holds = HoldIndex(settings, self.time, self.vectors, self.clients, self.quotas, self.run_times)

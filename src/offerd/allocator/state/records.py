@@ -160,7 +160,7 @@ class Node:
     entry: QueueEntry | None = None  # Its place in its parent's queue, while it has demand.
 
     # state/shares.py
-    usage: dict[str, float] | None = None  # `granted` averaged over time, as of `usage_at`.
+    usage: Sequence[float] = ()  # Each lane of `granted`, averaged over time, as of `usage_at`.
     usage_at: float = 0.0
 
 

@@ -1,6 +1,8 @@
 """How much of the cluster a framework or a role has: now, or averaged over time."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain, repeat
 from math import inf, isnan
 
 import structlog
@@ -9,9 +11,9 @@ from offerd.allocator.constants import STEPS_PER_HALF_LIFE
 from offerd.allocator.plugin import Standing
 from offerd.allocator.settings import AllocatorSettings
 from offerd.allocator.state.records import ClusterTotals, Node
-from offerd.allocator.state.structures.vectors import LANE, Vector, Vectors
+from offerd.allocator.state.structures.timetable import CachedClock
+from offerd.allocator.state.structures.vectors import LANE, WIDTH, Vector, Vectors
 from offerd.model.resources.algebra import to_float
-from offerd.model.services import Clock
 
 AGING_SECONDS_PER_CLIENT = 0.001  # Keeps the cost of following decay under a hundredth of a core.
 SIZES_REMEMBERED = 4096
@@ -20,9 +22,12 @@ log = structlog.get_logger()
 
 
 class Shares:
-    def __init__(self, settings: AllocatorSettings, vectors: Vectors, cluster: ClusterTotals, clock: Clock) -> None:
-        self._settings, self._vectors, self._cluster, self._clock = settings, vectors, cluster, clock
+    def __init__(
+        self, settings: AllocatorSettings, vectors: Vectors, cluster: ClusterTotals, time: CachedClock
+    ) -> None:
+        self._settings, self._vectors, self._cluster, self._time = settings, vectors, cluster, time
         self.half_life = settings.fair_share_half_life
+        self._ahead = 1 - 0.5 ** (settings.allocation_interval / (self.half_life or inf))
         self.shifts: list[int] = []  # The lanes that count, in the order of `fractions`.
         self._names: list[str] = []
         self._scale: list[tuple[int, float]] = []
@@ -34,7 +39,7 @@ class Shares:
     def rescale(self, clients: int) -> bool:
         """Follow the cluster's size and the passing of time. Return True if every share must be computed again."""
         if self.half_life:
-            now = self._clock.monotonic()
+            now = self._time.now
             interval = self._settings.allocation_interval
             unnoticed = min(self.half_life / STEPS_PER_HALF_LIFE, 10 * interval)  # Too short for decay to matter.
             if now >= self._aged_at + max(interval / 10, unnoticed, clients * AGING_SECONDS_PER_CLIENT):
@@ -66,22 +71,24 @@ class Shares:
             granted += held
             return [(granted >> shift & LANE) * scale for shift, scale in self._scale]
         # What is granted now is charged an interval ahead, or the least-used client would get all that is free at once.
-        usage, ahead = self.age(node), 1 - 0.5 ** (self._settings.allocation_interval / self.half_life)
+        usage, ahead = self.age(node), self._ahead
         return [
-            (usage.get(name, 0.0) + (granted >> shift & LANE) * ahead + (held >> shift & LANE)) * scale
-            for name, (shift, scale) in zip(self._names, self._scale, strict=True)
+            (usage[shift // WIDTH] + (granted >> shift & LANE) * ahead + (held >> shift & LANE)) * scale
+            for shift, scale in self._scale
         ]
 
     def _dominant(self, vector: Vector) -> tuple[float, int]:
         """Return the largest fraction of the cluster that the vector has of any resource, and that lane's shift."""
         return max([((vector >> shift & LANE) * scale, shift) for shift, scale in self._scale], default=(0.0, 0))
 
-    def age(self, node: Node) -> dict[str, float]:
+    def age(self, node: Node) -> Sequence[float]:
         """Bring the node's usage up to date. This must come before each change of what it is granted."""
-        now, usage, granted = self._clock.monotonic(), node.usage or {}, self._vectors.unpack(node.granted)
-        kept = 0.5 ** (max(now - node.usage_at, 0.0) / (self.half_life or inf))
-        node.usage = {name: usage.get(name, 0.0) * kept + granted.get(name, 0) * (1 - kept) for name in usage | granted}
-        node.usage_at = now
+        now, granted = self._time.now, node.granted
+        if now > node.usage_at or len(node.usage) < len(self._vectors):
+            kept = 0.5 ** (max(now - node.usage_at, 0.0) / (self.half_life or inf))
+            lanes = zip(self._vectors.values(), chain(node.usage, repeat(0.0)), strict=False)
+            node.usage = [used * kept + (granted >> shift & LANE) * (1 - kept) for shift, used in lanes]
+            node.usage_at = now
         return node.usage
 
     def key(self, node: Node, role: str, framework: str | None) -> float:
