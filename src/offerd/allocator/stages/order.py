@@ -35,7 +35,7 @@ class OrderStage:
         return self._sorter.first(among, with_demand), by_guarantee
 
     def is_ready(self, among: int, others: int, no_guarantee: int = 0) -> bool:
-        """Whether such a pick from a large sorter is quick. If it is not, the slice must end, and the sorter catches up."""
+        """Whether such a pick from a large sorter is quick. If not, the slice must end for it to catch up."""
         if (among | others).bit_count() == 1:
             return True
         return self._sorter.is_ready(self._earliest_class(among, others, no_guarantee, 0)[1])
