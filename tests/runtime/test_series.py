@@ -5,12 +5,17 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
+from harness.cluster import is_running
 from offerd.runtime.supervisor.processes.spares import MAX_AGE_SECONDS
 
 from .machine import shell
 from .test_output import WAIT
+
+# With a delay, the next process of a series is made ready ahead of its turn.
+with_and_without_delay = pytest.mark.parametrize("delay", [0, 0.01])
 
 
 def series(machine, *scripts, **fields):
@@ -25,13 +30,14 @@ def endings(machine, keys):
     return ["dropped" if report.is_dropped else report.status for report in map(machine.ended, keys)]
 
 
-def test_each_starts_once_all_of_the_one_before_has_gone(machine, public, monkeypatch):
+@with_and_without_delay
+def test_each_starts_once_all_of_the_one_before_has_gone(machine, public, monkeypatch, delay):
     monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
-    script = f"mkdir {public}/slot && rmdir {public}/slot && echo $$"
-    keys = series(machine, script, "exit 3", script, script)
+    script = f"mkdir {public}/slot && sleep 0.02 && rmdir {public}/slot && echo $$"
+    keys = series(machine, script, "exit 3", script, script, report_delay=delay)
     assert endings(machine, keys) == [0, 3 << 8, 0, 0]
     assert machine.read(keys[3]) == f"{machine.reports[keys[3]].pid}\n"
-    assert machine.cgroups() == []
+    machine.until(lambda: not machine.cgroups())
 
 
 @pytest.mark.parametrize(
@@ -42,11 +48,12 @@ def test_each_starts_once_all_of_the_one_before_has_gone(machine, public, monkey
 def test_only_a_cgroup_that_is_as_good_as_new_is_passed_on(machine, monkeypatch, script, is_passed_on):
     machine.require("memory", "pids")
     monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
-    first, second = series(machine, script, "cat /proc/self/cgroup", report_delay=0.01)
-    assert endings(machine, [first, second]) == [0, 0]
-    is_young = machine.reports[first].seconds < MAX_AGE_SECONDS
-    assert (first if is_passed_on and is_young else second) in machine.read(second)
-    assert (machine.read(first), machine.read(second, "stderr")) == ("", "")
+    began = time.monotonic()
+    first, _, third = keys = series(machine, script, "true", "cat /proc/self/cgroup", report_delay=0.01)
+    assert endings(machine, keys) == [0, 0, 0]
+    if not is_passed_on or time.monotonic() < began + MAX_AGE_SECONDS:
+        assert (first if is_passed_on else third) in machine.read(third)
+    assert (machine.read(first), machine.read(third, "stderr")) == ("", "")
     machine.until(lambda: machine.cgroups() == list((machine.work_dir / "supervisor/pipes").iterdir()) == [])
 
 
@@ -65,7 +72,7 @@ def test_cgroup_is_passed_on_between_equal_tasks_alone(machine, change):
 def test_passed_cgroup_and_pipes_outlast_every_daemon(machine, monkeypatch, victims):
     machine.require("memory", "pids")
     monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
-    first, second = series(machine, "echo first", f"echo before; {WAIT}; echo after", report_delay=0.01)
+    first, _, second = series(machine, "echo first", "true", f"echo before; {WAIT}; echo after", report_delay=0.01)
     machine.until(lambda: second in machine.reports)
     assert machine.line(second) == "before"
     assert machine.statistics(second).processes >= 1
@@ -80,28 +87,49 @@ def test_passed_cgroup_and_pipes_outlast_every_daemon(machine, monkeypatch, vict
     (machine.sandbox(second) / "go").touch()
     machine.ended(second)
     assert (machine.read(first), machine.read(second)) == ("first\n", "before\nafter\n")
-    assert machine.cgroups() == []
+    machine.until(lambda: not machine.cgroups())
 
 
-def test_those_behind_a_long_one_are_dropped_and_never_run(machine):
-    first, *rest = series(machine, WAIT, "touch ran", "touch ran")
+@with_and_without_delay
+def test_those_behind_a_long_one_are_dropped_and_never_run(machine, delay):
+    first, *rest = series(machine, WAIT, "touch ran", "touch ran", report_delay=delay)
     assert endings(machine, rest) == ["dropped"] * 2
     (machine.sandbox(first) / "go").touch()
     assert endings(machine, [first]) == [0]
     assert not any((machine.sandbox(key) / "ran").exists() for key in rest)
 
 
-def test_kill_of_one_that_waits_starts_no_later_one_early(machine, monkeypatch):
+@with_and_without_delay
+def test_kill_of_one_that_waits_starts_no_later_one_early(machine, monkeypatch, delay):
     monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
-    first, *rest = series(machine, WAIT, "true", "true")
+    first, *rest = series(machine, WAIT, "true", "true", report_delay=delay)
+    machine.until(lambda: first in machine.reports)
     machine.host.signal(rest[0], signal.SIGTERM)
     assert endings(machine, rest) == [signal.SIGKILL, "dropped"]
     assert machine.reports[first].running
 
 
-def test_next_agent_finds_none_that_waits(machine, monkeypatch):
+@pytest.mark.parametrize("victim", ["child", "supervisor"])
+def test_child_that_is_ready_for_its_turn_does_not_run_after_a_kill(machine, monkeypatch, victim):
     monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
-    first, second = series(machine, WAIT, "true")
+    first, *rest = series(machine, WAIT, "touch ran", "touch ran", report_delay=0.01)
+    machine.until(lambda: first in machine.reports)
+    supervisor = psutil.Process(machine.host.supervisor.pid)
+    [child] = machine.until(lambda: [it for it in supervisor.children() if it.pid != machine.reports[first].pid])
+    machine.run("true")  # The supervisor has confirmed all that came before.
+    (child if victim == "child" else supervisor).kill()
+    machine.until(lambda: not is_running(child.pid))
+    assert victim == "supervisor" or endings(machine, rest) == ["dropped"] * 2
+    (machine.sandbox(first) / "go").touch()
+    assert endings(machine, [first]) == [0]
+    assert not any((machine.sandbox(key) / "ran").exists() for key in rest)
+    machine.until(lambda: not machine.cgroups())
+
+
+@with_and_without_delay
+def test_next_agent_finds_none_that_waits(machine, monkeypatch, delay):
+    monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
+    first, second = series(machine, WAIT, "true", report_delay=delay)
     machine.until(lambda: first in machine.reports)
     machine.run("true")  # The supervisor has read all that came before.
     machine.disconnect()

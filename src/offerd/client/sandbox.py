@@ -98,6 +98,7 @@ class LogSizes:
     def __init__(self, sandboxes: Sandboxes) -> None:
         self._sandboxes = sandboxes
         self._gathering: dict[str, tuple[list[str], asyncio.Task[list[Sizes]]]] = {}  # By the agent's URL.
+        self._next_ask = 0.0
         self._unable: set[str] = set()  # The URLs of agents that refuse the call.
 
     async def of(self, task: Task) -> Sizes:
@@ -115,7 +116,9 @@ class LogSizes:
 
     async def _ask(self, url: str, paths: list[str]) -> list[Sizes]:
         try:
-            await asyncio.sleep(GATHER_SECONDS)
+            now = asyncio.get_running_loop().time()
+            self._next_ask = self._next_ask if self._next_ask > now else max(now, self._next_ask + GATHER_SECONDS)
+            await asyncio.sleep(self._next_ask - now)
         finally:
             if url in self._gathering and self._gathering[url][0] is paths:
                 del self._gathering[url]

@@ -125,7 +125,7 @@ def remove_empty_parents(sandbox: Path) -> None:
     """Tidy up after a removed sandbox. This runs on the event loop, as does `open`, so the two never cross."""
     with contextlib.suppress(OSError):
         latest = sandbox.with_name("latest")
-        if latest.readlink().parent == sandbox.parent and not latest.exists():
+        if (sandbox.parent / latest.readlink()).parent == sandbox.parent and not latest.exists():
             latest.unlink()
     with contextlib.suppress(OSError):
         for parent in sandbox.parents[:_DEPTH_BELOW_ROOT]:
@@ -153,12 +153,12 @@ def make_directories(path: str, mode: int) -> None:
 
 
 def _make_run(sandbox: str) -> None:
-    runs = sandbox.rpartition("/")[0]
+    runs, _, name = sandbox.rpartition("/")
     with contextlib.suppress(FileExistsError):  # Most executors run once, so their directories are new too.
         make_directories(runs.rpartition("/")[0], _PARENT_MODE)
         make_directories(runs, _PARENT_MODE)
     make_directories(sandbox, MODE)
-    _replace_link(f"{runs}/latest", sandbox)
+    _replace_link(f"{runs}/latest", name)  # A link this short needs no block of the disk.
 
 
 def _nest(sandbox: Sandbox, parent: Sandbox, *, is_task: bool) -> None:

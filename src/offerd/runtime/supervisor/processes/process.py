@@ -13,7 +13,7 @@ from offerd.runtime.supervisor.system.loop import Timer
 class Stage(IntEnum):
     """The journal stores these names."""
 
-    WAITING = auto()  # For its turn in a series. It is not in the journal, so the next supervisor does not know it.
+    WAITING = auto()  # For its turn in a series, or to be made ready for that.
     QUEUED = auto()  # Waiting for a fork: that of its provisioner, or its own.
     PREPARING = auto()  # The provisioner fetches its files or its image.
     STARTING = auto()  # Forked, and not yet running its program.
@@ -85,11 +85,17 @@ class SupervisedProcess:
         self.is_suspended = False  # It counts as ended by SIGTERM, but its exit would kill the rest of its namespace.
         self.timer: Timer | None = None  # Ends its wait for its turn, and later its `report_delay`.
         self.successor: SupervisedProcess | None = None  # The next of its series.
+        self.is_early = False  # It is made ready while the one before it runs, and has yet to get its turn.
         self.is_dropped = False  # Its turn did not come.
         self.status: int | None = None
         self.error = self.limitation = ""
         self.began_at = self.seconds = 0.0  # When its turn came, and how long it took from then. Zero if not known.
         self.peak_memory = 0  # In bytes, once it has ended. Zero if that is not known.
+
+    @property
+    def awaits_turn(self) -> bool:
+        """It is not in the journal until then, so the next supervisor does not know it."""
+        return self.stage is Stage.WAITING or self.is_early
 
     def advance(self, step: Step) -> None:
         self.stage = TRANSITIONS[self.stage, step]

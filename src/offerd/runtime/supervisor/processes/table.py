@@ -66,7 +66,7 @@ class ProcessTable:
             process.error, process.status = plan.refusal, signal.SIGKILL if plan.is_killed else None
             self._clear(process)
         elif not plan.turn:
-            self._begin(process)
+            self._give_turn(process)
         elif not (earlier := self.known.get(plan.turn[0])) or earlier.successor:
             self._drop(process)
         elif earlier.stage is Stage.ENDED:
@@ -82,7 +82,7 @@ class ProcessTable:
         if process.stage is Stage.CLEARING:
             return
         self._record(process)
-        if process.stage in (Stage.WAITING, Stage.QUEUED):
+        if process.awaits_turn or process.stage is Stage.QUEUED:
             process.status = signal.SIGKILL
             self._clear(process)
         elif process.stage is Stage.PREPARING or (process.stage is Stage.STARTING and number == signal.SIGKILL):
@@ -130,23 +130,37 @@ class ProcessTable:
 
     def _pass_turn(self, earlier: SupervisedProcess, process: SupervisedProcess) -> None:
         """One that never ran may have ended before its own turn, while another still has the resources."""
-        self._begin(process) if earlier.pid > 0 else self._drop(process)
+        self._give_turn(process) if earlier.pid > 0 else self._drop(process)
 
     def _drop(self, process: SupervisedProcess) -> None:
-        if process.stage is Stage.WAITING:
+        if process.awaits_turn:
             process.is_dropped = True
             self._clear(process)
+
+    def _give_turn(self, process: SupervisedProcess) -> None:
+        process.began_at, process.is_early = time.monotonic(), False
+        process.set_timer(None)
+        if process.stage is Stage.WAITING:
+            self._begin(process)
+        elif child := process.child:
+            self.unreleased.add(child)
+            if not self._hear_child(process, child):
+                self._listen(process, child)
+
+    def _begin_early(self, process: SupervisedProcess | None) -> None:
+        """Do all but release the child, so that the slot does not stand idle meanwhile."""
+        if process and process.stage is Stage.WAITING and process.plan and spares.terms_of(process.plan):
+            process.is_early = True
+            self._begin(process)
 
     def _begin(self, process: SupervisedProcess) -> None:
         plan = process.plan
         assert plan
         process.advance(Step.TURN)
-        process.began_at = process.cgroup_made_at = time.monotonic()
-        process.terms = spares.terms_of(plan)
+        process.terms, process.cgroup_made_at = spares.terms_of(plan), time.monotonic()
         if spare := self.spares.take(process.terms):
             process.cgroup, process.cgroup_made_at = spare
             process.pipes = process.cgroup
-        process.set_timer(None)
         with self._clearing_on_error(process):
             process.logs = logs_of(plan)
             self._pipes.open(process.pipes, plan)
@@ -207,8 +221,9 @@ class ProcessTable:
     def _fork(self, process: SupervisedProcess, step: Step, make_child: Callable[[], Child]) -> None:
         process.child = child = make_child()
         self._set_leader(process, child.pid, step)
-        self._listen(process, child)
-        self.unreleased.add(child)
+        if not process.is_early:
+            self._listen(process, child)
+            self.unreleased.add(child)
         if process.stage is Stage.PREPARING:
             self._preparing.add(process)
 
@@ -231,9 +246,7 @@ class ProcessTable:
             child.close()
         elif message.startswith(READY) and process.child is child and self._record_start(process):
             child.release(message)
-            if process.report_delay and process.stage is Stage.STARTING and not process.last_signal:
-                self._loop.unwatch(child.channel)  # A brief process then wakes the supervisor only by its exit.
-                process.set_timer(self._loop.call_later(process.report_delay, partial(self._end_report_delay, process)))
+            self._on_release(process, child)
             return True
         else:
             child.dismiss()
@@ -248,8 +261,16 @@ class ProcessTable:
                 self._on_exec(process)
         return True
 
+    def _on_release(self, process: SupervisedProcess, child: Child) -> None:
+        if process.report_delay and process.stage is Stage.STARTING and not process.last_signal:
+            self._loop.unwatch(child.channel)  # A brief process then wakes the supervisor only by its exit.
+            process.set_timer(self._loop.call_later(process.report_delay, partial(self._end_report_delay, process)))
+            self._begin_early(process.successor)
+        else:
+            self._listen(process, child)
+
     def _end_report_delay(self, process: SupervisedProcess) -> None:
-        if process.stage is Stage.STARTING and (child := process.child):
+        if process.stage is Stage.STARTING and not process.is_early and (child := process.child):
             process.report_delay = 0
             self._listen(process, child)
             self._hear_child(process, child)
@@ -375,8 +396,9 @@ class ProcessTable:
         """Write a zombie's status to the journal. Once it is reaped, the kernel would tell no later supervisor."""
         if leader := self.leaders.get(pid):
             leader.leader_status = status
-            is_recorded = leader.child not in self.unreleased
-            self._journal.note(leader.key, {"leader_status": status} if is_recorded else leader.record())
+            if not leader.is_early:
+                is_recorded = leader.child not in self.unreleased
+                self._journal.note(leader.key, {"leader_status": status} if is_recorded else leader.record())
         else:  # A process that runc started can exit before its provisioner does.
             for process in self._preparing:
                 if _pid_from_runc(process) == pid:
@@ -407,6 +429,7 @@ class ProcessTable:
             self.evict(key, "disk", cause)
 
     def _on_leader_exit(self, process: SupervisedProcess, status: int | None) -> None:
+        self._drop(process)  # Before its turn, only a failure or a stray signal ends a child.
         while process.child and self._hear_child(process, process.child):
             pass
         if process.stage is Stage.PREPARING:
@@ -434,7 +457,10 @@ class ProcessTable:
 
     def _clear(self, process: SupervisedProcess) -> None:
         process.advance(Step.CLEAR)
-        process.plan = process.child = None
+        if process.is_early and process.child:
+            process.child.dismiss()
+            self._listen(process, process.child)
+        process.plan, process.child, process.is_early = None, None, False
         self._lingering.discard(process)
         self._preparing.discard(process)
         self._queue.leave(process)
@@ -486,7 +512,7 @@ class ProcessTable:
                 del self._nested[process.parent]
                 self._remove_unused_cgroup(process.parent, FIRST_RETRY_SECONDS)
         successor, process.successor = process.successor, None
-        has_successor = bool(successor and successor.stage is Stage.WAITING)
+        has_successor = bool(successor and successor.awaits_turn)
         self._report(process.report(), may_wait=has_successor)  # Its resources are not free, so nobody waits for this.
         if successor and has_successor:
             self._pass_turn(process, successor)
@@ -505,7 +531,7 @@ class ProcessTable:
     # The journal, and taking over from another supervisor.
 
     def rewrite_journal(self) -> None:
-        self._journal.rewrite(process.record() for process in self.known.values() if process.stage is not Stage.WAITING)
+        self._journal.rewrite(process.record() for process in self.known.values() if not process.awaits_turn)
 
     def watch_as_inherited(self) -> None:
         """Prepare for the fork that replaces the reaper, after which the processes are the new reaper's children."""
