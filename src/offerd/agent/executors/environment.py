@@ -1,5 +1,7 @@
 """The program, arguments, user and environment of an executor or a command task, as Mesos makes them."""
 
+from functools import lru_cache
+
 from offerd.agent.host import ProcessSpec, is_reference
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import ApiContainer, Executor, ExecutorKind
@@ -9,6 +11,8 @@ from offerd.model.tasks import INTERFACE_VARIABLE
 from offerd.wire.proto import mesos_pb2 as pb
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+_duration = lru_cache(maxsize=64)(format_duration)
 
 
 def variables_of(info: pb.CommandInfo) -> dict[str, str]:
@@ -88,7 +92,7 @@ def _mesos_variables(agent: Agent, executor: Executor) -> dict[str, str]:
         "MESOS_CHECKPOINT": str(int(checkpoint)),
         "MESOS_DIRECTORY": sandbox,
         "MESOS_EXECUTOR_ID": run.executor_id,
-        "MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD": format_duration(executor.shutdown_grace),
+        "MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD": _duration(executor.shutdown_grace),
         "MESOS_FRAMEWORK_ID": run.framework_id,
         "MESOS_HTTP_COMMAND_EXECUTOR": "0",
         "MESOS_SANDBOX": sandbox,
@@ -100,6 +104,6 @@ def _mesos_variables(agent: Agent, executor: Executor) -> dict[str, str]:
     if executor.parent:
         variables["MESOS_CONTAINER_IP"] = agent.ip
     if checkpoint:
-        variables["MESOS_RECOVERY_TIMEOUT"] = format_duration(config.recovery_timeout)
-        variables["MESOS_SUBSCRIPTION_BACKOFF_MAX"] = format_duration(config.executor_reregistration_timeout)
+        variables["MESOS_RECOVERY_TIMEOUT"] = _duration(config.recovery_timeout)
+        variables["MESOS_SUBSCRIPTION_BACKOFF_MAX"] = _duration(config.executor_reregistration_timeout)
     return variables
