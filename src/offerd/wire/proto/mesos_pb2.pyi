@@ -1995,6 +1995,7 @@ class Request(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     SPREAD_FIELD_NUMBER: _builtins.int
+    INCLUDES_OFFERED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """offerd: returned in Offer.request_name."""
     role: _builtins.str
@@ -2007,6 +2008,8 @@ class Request(_message.Message):
     """offerd: among the requests of one role, the highest goes first."""
     preemptible: _builtins.bool
     """offerd: its tasks may use what others have a right to, and be killed for them."""
+    includes_offered: _builtins.bool
+    """offerd: `count` includes what is on offer for an earlier one of this name."""
     @_builtins.property
     def agent_id(self) -> Global___AgentID: ...
     @_builtins.property
@@ -2047,10 +2050,11 @@ class Request(_message.Message):
         priority: _builtins.int | None = ...,
         preemptible: _builtins.bool | None = ...,
         spread: _constraints_pb2.AttributeConstraint.Selector | None = ...,
+        includes_offered: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "count", b"count", "distinct", b"distinct", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "role", b"role", "same", b"same", "spread", b"spread", "time_limit", b"time_limit", "together", b"together"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "count", b"count", "distinct", b"distinct", "includes_offered", b"includes_offered", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "role", b"role", "same", b"same", "spread", b"spread", "time_limit", b"time_limit", "together", b"together"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "constraints", b"constraints", "count", b"count", "distinct", b"distinct", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "resources", b"resources", "role", b"role", "same", b"same", "spread", b"spread", "time_limit", b"time_limit", "together", b"together"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "constraints", b"constraints", "count", b"count", "distinct", b"distinct", "includes_offered", b"includes_offered", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "resources", b"resources", "role", b"role", "same", b"same", "spread", b"spread", "time_limit", b"time_limit", "together", b"together"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
