@@ -11,7 +11,7 @@ import uvloop
 
 from offerd.model.access.credentials import Credential
 from offerd.model.access.evaluator import Evaluator
-from offerd.net import accounts
+from offerd.net import accounts, turn
 from offerd.net.accounts import MAX_READS, SLICE_SECONDS, CallerAccount, SharedPool
 from offerd.net.auth import cram_md5
 from offerd.net.auth.http_authenticator import ConnectionLogin, HttpAuthenticator, Requirement
@@ -232,6 +232,29 @@ def test_a_caller_behind_many_new_connections_waits_few_turns():
         for _ in range(20):
             await asyncio.sleep(0)
         assert server.served == [OTHER]
+
+    run(scene)
+
+
+def test_agents_that_register_at_once_share_a_slice(monkeypatch):
+    """Each is a caller of its own, whose request takes a millisecond of a false clock. Half of them hang up at once."""
+    path, agents = "/master/mesos.internal.ReregisterSlaveMessage", [f"127.0.1.{number}" for number in range(1, 101)]
+
+    async def scene(server):
+        monkeypatch.setattr(turn, "time", types.SimpleNamespace(monotonic=lambda: len(server.served) / 1000))
+        server.router.add(path, server._note)
+        *links, other = [await server.send(ip, b"") for ip in (*agents, OTHER)]
+        assert await server.ask(HOG) == 200  # So all have been accepted.
+        server.served.clear()
+        for link in links:
+            link.send(f"POST {path} HTTP/1.1\r\n\r\n".encode())
+        for link in links[::2]:
+            link.shutdown(socket.SHUT_WR)
+        while not server.served:
+            await asyncio.sleep(0)
+        other.send(get(b"health"))
+        assert [await server.status(it) for it in (other, *links)] == [200] * 101
+        assert server.served.index(OTHER) < 50
 
     run(scene)
 

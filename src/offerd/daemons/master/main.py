@@ -84,7 +84,7 @@ def _start_core(
         identity_of=lambda pid: senders.identity_of(pid),
     )
     master = start(info, _settings(flags, shell.domain, access.evaluator), services)
-    shell.count_records = lambda: len(master.agents) + sum(len(it.tasks) for it in master.frameworks.values())
+    shell.count_records = partial(_count_records, master)
     throttles = Throttles(shell.clock, flags.rate_limits) if flags.rate_limits else None
     identities, vouching = AgentIdentities(master, shell, access.authority), Vouching(master, shell)
     timeout = flags.authentication_v0_timeout
@@ -103,6 +103,11 @@ def _start_core(
     add_rights(master, shell, access)
     add_dashboard(master, shell, flags, access)
     return master
+
+
+def _count_records(master: Master) -> int:
+    tasks = sum(len(framework.tasks) for framework in master.frameworks.values())
+    return len(master.agents) + tasks + master.allocator.count_records()
 
 
 def _master_info(shell: Shell) -> pb.MasterInfo:
