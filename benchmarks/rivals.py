@@ -41,7 +41,15 @@ client {{
 }}
 """
 
-RunTasks = Callable[[int], object]  # Runs so many tasks of `true`, and raises unless all succeed.
+INDEX = "${OFFERD_TASK_INDEX:-${HQ_TASK_ID:-$0}}"
+# Other tasks than `true`: the command, and how many of them each core runs.
+LOADS = {
+    "tasks that print": (["echo", "hello"], 1000),
+    "tasks of 50 ms": (["sleep", "0.05"], 60),
+    "1 task in 100 takes 1 s": (["sh", "-c", f"[ $(({INDEX} % 100)) != 50 ] || sleep 1"], 400),
+}
+
+RunTasks = Callable[[int, list[str]], object]  # Runs a command so many times, and raises unless all succeed.
 MapCalls = Callable[[Callable[..., int], range, object], list[int]]  # The last argument is passed to every call.
 Figures = Iterator[tuple[str, float]]
 
@@ -55,13 +63,13 @@ def offerd_master() -> Iterator[str]:
 
 @contextlib.contextmanager
 def offerd_tasks() -> Iterator[RunTasks]:
-    async def run(count: int) -> None:
-        job = scheduler.submit(offerd.Request(cpus=1, mem=64, count=count), offerd.Command(["true"]))
+    async def run(count: int, argv: list[str]) -> None:
+        job = scheduler.submit(offerd.Request(cpus=1, mem=64, count=count), offerd.Command(argv))
         assert sum(task.succeeded for task in await job.wait()) == count
 
     with offerd_master() as master, asyncio.Runner() as runner:
         scheduler = runner.run(offerd.Scheduler(master, "rivals").__aenter__())
-        yield lambda count: runner.run(run(count))
+        yield lambda count, argv: runner.run(run(count, argv))
         runner.run(scheduler.__aexit__())
 
 
@@ -69,7 +77,7 @@ def offerd_tasks() -> Iterator[RunTasks]:
 def offerd_command_tasks(*words: str) -> Iterator[RunTasks]:
     with offerd_master() as master:
         command = [sys.executable, "-m", "offerd", *words, f"--master={master}", "--mem=64"]
-        yield lambda count: subprocess.run([*command, f"--count={count}", "--", "true"], check=True, **QUIET)
+        yield lambda count, argv: subprocess.run([*command, f"--count={count}", "--", *argv], check=True, **QUIET)
 
 
 @contextlib.contextmanager
@@ -77,11 +85,11 @@ def hyperqueue_tasks() -> Iterator[RunTasks]:
     import hyperqueue
     from hyperqueue.cluster import WorkerConfig
 
-    def run(count: int) -> None:
+    def run(count: int, argv: list[str]) -> None:
         """Its own wait polls once a second, so this waits for the last task's files, and checks the jobs afterwards."""
         job = hyperqueue.Job(default_workdir=(folder := tempfile.mkdtemp(dir=".")))
         for _ in range(count):
-            job.program(["true"])
+            job.program(argv)
         submitted.append(client.submit(job).id)
         while len(os.listdir(folder)) < 2 * count:  # noqa: PTH208
             time.sleep(0.05 if count > CORES else 0.001)
@@ -103,9 +111,9 @@ def nomad_tasks() -> Iterator[RunTasks]:
             return any(node["Status"] == "ready" for node in call("nodes"))
         return False
 
-    def run(count: int) -> None:
+    def run(count: int, argv: list[str]) -> None:
         name = f"job{time.time_ns()}"
-        task = {"Name": "t", "Driver": "raw_exec", "Config": {"command": "true"}}
+        task = {"Name": "t", "Driver": "raw_exec", "Config": {"command": argv[0], "args": argv[1:]}}
         task |= {"Resources": {"CPU": 1000, "MemoryMB": 64}, "LogConfig": {"MaxFiles": 1, "MaxFileSizeMB": 1}}
         group = {"Name": "g", "Count": count, "Tasks": [task], "EphemeralDisk": {"SizeMB": 10}}
         call("jobs", {"Job": {"ID": name, "Type": "batch", "TaskGroups": [group]}})
@@ -126,7 +134,12 @@ def nomad_tasks() -> Iterator[RunTasks]:
 
 @contextlib.contextmanager
 def xargs_tasks() -> Iterator[RunTasks]:
-    yield lambda count: subprocess.run(["xargs", f"-P{CORES}", "-n1", "true"], input=b"x\n" * count, check=True)
+    def run(count: int, argv: list[str]) -> None:
+        """`sleep` would add an argument to its time, so only a shell gets the index."""
+        words = "".join(f"{index if argv[0] == 'sh' else 0}\n" for index in range(count))
+        subprocess.run(["xargs", f"-P{CORES}", "-n1", *argv], input=words.encode(), check=True, **QUIET)
+
+    yield run
 
 
 @contextlib.contextmanager
@@ -180,9 +193,16 @@ def milliseconds(action: Callable[[], object], rounds: int) -> float:
 def task_figures(system: str, run: RunTasks, scale: float) -> Figures:
     usual_count, rounds = (20, 1) if system == "nomad" else (2000, 3)
     count = max(CORES, int(usual_count * scale))
-    run(CORES)
-    yield "one task, ms", milliseconds(partial(run, 1), 5 * rounds)
-    yield "many short tasks, ms each", milliseconds(partial(run, count), rounds) / count
+    run(CORES, ["true"])
+    yield "one task, ms", milliseconds(partial(run, 1, ["true"]), 5 * rounds)
+    yield "many short tasks, ms each", milliseconds(partial(run, count, ["true"]), rounds) / count
+
+
+def load_figures(system: str, run: RunTasks, scale: float) -> Figures:
+    run(CORES, ["true"])
+    for name, (argv, per_core) in LOADS.items():
+        count = CORES * max(1, int(per_core * scale))
+        yield f"{name}, ms each", milliseconds(partial(run, count, argv), 1) / count
 
 
 def call_figures(system: str, run: MapCalls, scale: float) -> Figures:
@@ -200,18 +220,17 @@ def call_figures(system: str, run: MapCalls, scale: float) -> Figures:
 
 
 # For each system: what starts it, and the module or the program that it needs.
-WORKLOADS: dict[str, tuple[Callable[..., Figures], dict[str, tuple[Callable[[], Any], str]]]] = {
-    "tasks": (
-        task_figures,
-        {
-            "offerd": (offerd_tasks, "offerd"),
-            "offerd run": (partial(offerd_command_tasks, "run"), "offerd"),
-            "offerd submit": (partial(offerd_command_tasks, "submit", "--wait"), "offerd"),
-            "hyperqueue": (hyperqueue_tasks, "hyperqueue"),
-            "nomad": (nomad_tasks, "nomad"),
-            "xargs": (xargs_tasks, "xargs"),
-        },
-    ),
+Systems = dict[str, tuple[Callable[[], Any], str]]
+TASK_SYSTEMS: Systems = {
+    "offerd": (offerd_tasks, "offerd"),
+    "offerd run": (partial(offerd_command_tasks, "run"), "offerd"),
+    "offerd submit": (partial(offerd_command_tasks, "submit", "--wait"), "offerd"),
+    "hyperqueue": (hyperqueue_tasks, "hyperqueue"),
+    "xargs": (xargs_tasks, "xargs"),
+}
+WORKLOADS: dict[str, tuple[Callable[..., Figures], Systems]] = {
+    "tasks": (task_figures, TASK_SYSTEMS | {"nomad": (nomad_tasks, "nomad")}),
+    "loads": (load_figures, TASK_SYSTEMS),
     "calls": (
         call_figures,
         {"offerd": (offerd_calls, "offerd"), "dask": (dask_calls, "distributed"), "ray": (ray_calls, "ray")},
@@ -230,7 +249,7 @@ def measure(workloads: Iterable[str], only: list[str] | None, scale: float, as_j
                         table.setdefault(figure, {})[system] = round(value, 3)
         for figure, values in table.items():
             cells = "".join(f"{system} {value:<10g}" for system, value in values.items())
-            print(json.dumps({"workload": workload, "figure": figure, **values}) if as_json else f"{figure:32}{cells}")
+            print(json.dumps({"workload": workload, "figure": figure, **values}) if as_json else f"{figure:34}{cells}")
 
 
 def main() -> None:

@@ -146,7 +146,7 @@ class OfferMatcher:
         )
 
     def _ask(self) -> None:
-        """Tell the master what is wanted now. Answers to earlier requests may cross this, and are then surplus."""
+        """Tell the master what is wanted now."""
         self._send_declines()  # First, so that REVIVE clears their filters.
         self._ask_timer, queues = None, list(self._waiting.front())
         self._next_ask = self._clock.monotonic() + PAUSE_SECONDS_PER_REQUEST * len(queues)
