@@ -1,5 +1,6 @@
 """Reading a log from its oldest rotated file to its newest byte, while it grows and is rotated."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
@@ -57,6 +58,9 @@ class LogReader:
     def _successor(self) -> BinaryIO | None:
         """Open the next newer file. A search may cross a rotation, so a second one must find the same."""
         own = os.fstat(self._file.fileno()).st_ino if self._file else None
+        with contextlib.suppress(OSError):  # A silent log is looked at all the time, and a search opens files.
+            if own and own == os.lstat("/".join((*self._sandbox, self._name))).st_ino:
+                return None
         for _ in range(MAX_SEARCHES):
             ages = self._ages_until(own)
             if not (newer := [inode for inode in ages if inode != own]):
