@@ -34,7 +34,8 @@ from offerd.client.jobs.task import sandbox_path
 SIMULATED_AGENTS = 40  # One rack.
 SIMULATED, REAL = {"constraints": ["rack=r0"]}, {"constraints": ["rack=real"], "cpus": 0.1, "mem": 32}
 # What is kept for a time is kept for a minute, and settings are large, so that all histories fill in a quarter hour.
-MASTER_FLAGS = {"jobs": True, "upload_gc_delay": "1mins", "max_completed_tasks_per_framework": 200}
+MASTER_FLAGS = {"jobs": True, "upload_gc_delay": "1mins"}
+MASTER_FLAGS |= {"max_completed_frameworks": 8, "max_completed_tasks_per_framework": 200}
 AGENT_FLAGS = {"gc_delay": "1mins", "attributes": "rack:real"}
 MOST_SETTINGS_BYTES = 40_000
 MASTER_READS = ["/state", "/tasks?limit=10000", "/offerd/tasks?limit=5000", "/offerd/jobs?limit=5000", "/metrics"]
