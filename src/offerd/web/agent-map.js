@@ -18,7 +18,6 @@ import {
   resourceChoices,
   roleLink,
   table,
-  toneOf,
 } from "./widgets.js";
 
 const MAX_GROUPS = 200;
@@ -35,10 +34,18 @@ const SIZES = [
 
 export function agentMap(scope, none) {
   const [groups, held, tip] = [h("div.map"), h("div.holds"), h("div.tip.floating", { hidden: true })];
+  const probe = h("i", { hidden: true });
   const resource = choice(scope, "Color by", "resource", resourceChoices({}));
   const group = choice(scope, "Group by", "group", [["", "Nothing"]]);
   const colored = () => here().fields.resource ?? "cpus";
-  const repaint = () => groups.querySelectorAll("canvas").forEach(paint);
+  let paintedWidth;
+  const repaint = () => {
+    // All is measured before anything is drawn, or the page would be laid out anew for each group.
+    const [canvases, colors] = [[...groups.querySelectorAll("canvas")], palette(probe)];
+    const widths = canvases.map((it) => it.parentElement.clientWidth);
+    paintedWidth = groups.clientWidth;
+    canvases.forEach((it, index) => paint(it, widths[index], colors));
+  };
 
   const show = ({ columns, agents, attributes, resources, holds }) => {
     const cells = agents.map((row) => Object.fromEntries(columns.map((name, index) => [name, row[index]])));
@@ -75,7 +82,8 @@ export function agentMap(scope, none) {
   groups.onpointerleave = () => (tip.hidden = true);
   groups.onclick = (event) => cellAt(event) && (location.hash = href("agent", { id: cellAt(event).id }));
 
-  const observers = [new ResizeObserver(() => requestAnimationFrame(repaint)), new MutationObserver(repaint)];
+  const fit = () => groups.clientWidth === paintedWidth || requestAnimationFrame(repaint);
+  const observers = [new ResizeObserver(fit), new MutationObserver(repaint)];
   observers[0].observe(groups);
   observers[1].observe(document.documentElement, { attributeFilter: ["style"] }); // A change of theme shows there.
   scope.signal.addEventListener("abort", () => observers.forEach((it) => it.disconnect()));
@@ -94,7 +102,7 @@ export function agentMap(scope, none) {
     h("li", h("i.swatch.warn"), "Out of service"),
     h("li", h("i.swatch.bad"), "Not connected"),
   );
-  return card("Map", [key, resource, group], groups, held, tip);
+  return card("Map", [key, resource, group], groups, held, tip, probe);
 }
 
 const holder = (hold) => (hold.framework_id ? requester(hold) : muted("work that you may not view"));
@@ -151,25 +159,24 @@ function figure([title, cells]) {
   );
 }
 
-function paint(canvas) {
+function paint(canvas, width, colors) {
   const { cells, pitch } = canvas;
-  const width = canvas.parentElement.clientWidth;
   canvas.across = Math.max(1, Math.floor(width / pitch));
   const height = Math.ceil(cells.length / canvas.across) * pitch;
   Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
   Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
-  const [pen, colors, side] = [canvas.getContext("2d"), palette(canvas), pitch - Math.ceil(pitch / 9)];
+  const [pen, side] = [canvas.getContext("2d"), pitch - Math.ceil(pitch / 9)];
   pen.scale(devicePixelRatio, devicePixelRatio);
   cells.forEach((cell, index) => {
     const [left, top] = [(index % canvas.across) * pitch, Math.floor(index / canvas.across) * pitch];
     const square = (color, alpha) => {
       Object.assign(pen, { fillStyle: color, globalAlpha: alpha });
       pen.beginPath();
-      pen.roundRect(left, top, side, side, pitch / 8);
+      pen.roundRect(left, top, side, side, Math.floor(pitch / 12) * 2); // Thousands of round corners are slow.
       pen.fill();
     };
     const isCutOff = LOST.includes(cell.state);
-    square(isCutOff ? colors.bad : toneOf(cell.state) === "good" ? colors.track : colors.offered, 1);
+    square(isCutOff ? colors.bad : cell.state === "active" ? colors.track : colors.offered, 1);
     if (cell.state === "active" && cell.used) square(colors.used, 0.1 + 0.9 * Math.min(1, cell.used / cell.total));
     if (!cell.hold) return;
     const line = Math.max(1.5, pitch / 12);

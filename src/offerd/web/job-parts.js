@@ -1,6 +1,6 @@
 // What the views of jobs, services and schedules have in common.
 
-import { get, now, pauseAfter } from "./api.js";
+import { announce, get, now, pauseAfter } from "./api.js";
 import { h } from "./dom.js";
 import { amount, duration, quoted } from "./format.js";
 import { advice } from "./waiting.js";
@@ -8,7 +8,7 @@ import { card, empty, facts, isFiltered, link, list, muted, picked, problem } fr
 
 // These reasons of the master's are about the jobs framework's own calls, which its user neither made nor can change.
 const CODES_ABOUT_OFFERS = ["waiting", "refused", "idle", "has_offers", "answered", "suppressed"];
-const EXPLANATION_MS = 200; // A slower explanation is shown with the next answer.
+const EXPLANATION_MS = 200; // If the first explanation takes longer, the view is drawn again once it has come.
 const BY_NAME = new Intl.Collator("en", { numeric: true });
 
 export const jobLink = ({ id, name }) => h("span.titled", link("job", { id }, name), muted(` #${id}`));
@@ -46,7 +46,9 @@ export function explainer() {
   return async (works) => {
     const names = [...new Set(works.map((it) => it.wait?.request).filter(Boolean))];
     if (names.some((it) => !asked.includes(it) || performance.now() > due)) {
-      await Promise.race([(asking ??= ask(names)), new Promise((wake) => setTimeout(wake, EXPLANATION_MS))]);
+      const timeout = new Promise((wake) => setTimeout(wake, EXPLANATION_MS, true));
+      const isLate = await Promise.race([(asking ??= ask(names)), timeout]);
+      if (isLate && !due) asking.then(() => causes.size && announce("refresh"));
     }
     return works.map((it) => {
       const found = causes.get(keyOf(it.wait?.framework_id, it.wait?.request));
