@@ -12,11 +12,13 @@ from pathlib import Path
 import uvloop
 from yarl import URL
 
-from harness.browser import CHROMIUM, chromium
 from load.agents import scalar
 from load.cluster import Cluster
 from load.stalls import probed
 from offerd.client.connection.http import JSON, Http
+
+# isort: split
+from harness.browser import CHROMIUM, chromium  # Importing `load` has put it on the path.
 
 ROUNDS, SUBMITTERS = 5, 50
 READS = (
