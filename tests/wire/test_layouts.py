@@ -108,6 +108,12 @@ def test_checking_gives_what_protobuf_gives():
         else:
             checked = pb.Task.FromString(codec.check(pb.Task, data))
             assert checked.SerializeToString() == message.SerializeToString()
+    assert sum(bool(codec._valid_layouts[pb.Task].find(data)) for data in tasks) > 0.3 * len(tasks)
+
+
+def test_layouts_that_never_recur_are_seldom_learnt():
+    layouts = shortcuts.LayoutCache()
+    assert sum(layouts.wants(b"one length") for _ in range(10_000)) < 30
 
 
 def test_extracted_fields_are_those_of_the_view():

@@ -1,5 +1,6 @@
 """Checks and converts the two encodings of the APIs. Inside offerd there are only protobuf bytes."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
@@ -16,6 +17,7 @@ from offerd.wire.errors import WireError
 from offerd.wire.framing import LENGTH_PREFIXED, is_map, is_repeated, read_field
 from offerd.wire.json.parsing import MAX_DEPTH, convert_in_steps, from_json
 from offerd.wire.json.rendering import ascii_only, renderer
+from offerd.wire.shortcuts import LayoutCache, MessageLayout
 from offerd.wire.steps import Steps, finish
 
 M = TypeVar("M", bound=Message)
@@ -30,6 +32,7 @@ FIELDS_PER_STEP = 1024
 FEW_BYTES = 2 * MAX_CALL_FIELDS  # A field takes at least two bytes, so a smaller message needs no count.
 
 _AS_LARGE_AS_THE_CLUSTER = ("ReregisterSlaveMessage", "Registry", "Response")
+_valid_layouts: defaultdict[type[Message], LayoutCache[bool]] = defaultdict(LayoutCache)
 
 
 class Encoding(Enum):
@@ -98,6 +101,8 @@ def parse_json_list_in_steps(kind: type[M], body: bytes) -> Steps[list[M]]:
 
 
 def check(kind: type[Message], data: bytes, is_counted: bool = False) -> bytes:
+    if (valid := _valid_layouts[kind]).find(data):
+        return bytes(data)
     if len(data) > FEW_BYTES and not is_counted:
         require_few_fields(kind, data)
     try:
@@ -105,7 +110,9 @@ def check(kind: type[Message], data: bytes, is_counted: bool = False) -> bytes:
     except DecodeError as error:
         raise WireError(f"Failed to parse protobuf as {kind.DESCRIPTOR.full_name}: {error}") from None
     message.DiscardUnknownFields()
-    return _complete(message)
+    if (checked := _complete(message)) == data and valid.wants(checked):
+        valid.add(MessageLayout(kind.DESCRIPTOR, checked), True)
+    return checked
 
 
 def _complete(message: Message) -> bytes:

@@ -6,12 +6,14 @@ the same layout. What was worked out for one message then serves the others:
 
 - `JsonTemplates` keeps the JSON of the layout, and fills in its holes.
 - `FieldExtractor` keeps the offsets of some fields, and reads them without parsing.
+- `codec.check` keeps the verdict, since no value in a hole can make a message invalid.
 
 With `ENABLED` set to False no layout is learnt, so every message takes the plain path.
 """
 
 import re
 from binascii import a2b_base64, b2a_base64
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter, itemgetter
 from struct import Struct, pack
@@ -41,6 +43,7 @@ MAX_MESSAGE_BYTES = 4096
 MAX_LAYOUTS = 512
 LAYOUTS_PER_LENGTH = 8
 MISSES_PER_LAYOUT = 32  # Learning a layout costs as much as several misses do.
+RARELY = 16  # So many times more misses are needed where the layouts of one length do not recur.
 MAX_INTEGER_BYTES = 4  # A longer integer may be negative, so it counts as part of the layout.
 
 TEXT, DOUBLE, INTEGER, BLOB = range(4)
@@ -74,7 +77,8 @@ class LayoutCache(Generic[T]):
 
     def __init__(self) -> None:
         self._by_length: dict[int, list[tuple[int, int, T]]] = {}
-        self._misses, self._added, self._generation = 0, 0, cache.generation
+        self._misses: Counter[int] = Counter()  # By length.
+        self._added, self._generation = 0, cache.generation
 
     def find(self, data: bytes) -> T | None:
         if known := self._by_length.get(len(data)):
@@ -88,12 +92,13 @@ class LayoutCache(Generic[T]):
         """Call this after each miss. It says whether the layout of this message is to be learnt."""
         if not ENABLED or len(data) > MAX_MESSAGE_BYTES:
             return False
-        self._misses += 1
-        return self._misses % MISSES_PER_LAYOUT == 0
+        misses = self._misses[len(data)] = self._misses.get(len(data), 0) + 1
+        return misses % (MISSES_PER_LAYOUT * (1 if misses <= MISSES_PER_LAYOUT * LAYOUTS_PER_LENGTH else RARELY)) == 0
 
     def add(self, layout: "MessageLayout", value: T) -> None:
         if self._generation != cache.generation or self._added == MAX_LAYOUTS:
             self._by_length.clear()
+            self._misses.clear()
             self._added, self._generation = 0, cache.generation
         self._added += 1
         mask, known = int.from_bytes(layout.mask), self._by_length.setdefault(len(layout.data), [])
