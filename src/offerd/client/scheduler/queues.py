@@ -42,6 +42,7 @@ class RequestQueue(JobQueue[WaitingJob]):
         self.size = first.request.size + len(name) + len(self.role)  # The most bytes that its message can have.
         self.constraints = len(first.request.constraints)
         self._pace = Pace(first.id)
+        self._message: pb.Request | None = None
 
     @property
     def pace(self) -> Pace:
@@ -51,7 +52,12 @@ class RequestQueue(JobQueue[WaitingJob]):
         return self._pace
 
     def message(self) -> pb.Request:
-        return self.first.request.message(self.name, self.role, min(self.tasks, MAX_COUNT))
+        """Offers that are on their way have not lowered `tasks` yet, so the master is to count them against it."""
+        if self._message is None:
+            self._message = self.first.request.message(self.name, self.role, 1)
+            self._message.includes_offered = True
+        self._message.count = min(self.tasks, MAX_COUNT)
+        return self._message
 
 
 class WaitingJobs:
