@@ -30,6 +30,7 @@ from offerd.wire.steps import Job
 NEW_AGENTS_PER_LINE, RETURNS_PER_LINE = 16, 1000  # How many agents one line of the log stands for.
 # While so many reports wait for the registry, others stay unread. Or a scheduler's call could queue behind thousands.
 MAX_PENDING_REPORTS = 200
+MAX_PENDING_WITHOUT_TASKS = 1000  # These are quickly applied, and a registry on ZooKeeper needs large commits.
 POLL_SECONDS = 0.002
 MAX_REASON_CHARACTERS = 1000  # An error may quote a long value.
 
@@ -55,7 +56,7 @@ def queue_report(handle: Callable[[Master, str, Buffer], Job], master: Master, s
         if unread:
             yield from handle(master, sender, agents.unread_reports.pop(sender).pop())
 
-    is_crowded = agents.held_reports or len(agents.pending_reports) >= MAX_PENDING_REPORTS or not backlog.has_time
+    is_crowded = agents.held_reports or _is_registry_behind(master) or not backlog.has_time
     # A sender with a pending report is not held, since that report is finished by one of the sender's jobs.
     if is_crowded and sender not in backlog.queues and sender not in agents.pending_pids:
         if not agents.held_reports:
@@ -64,10 +65,17 @@ def queue_report(handle: Callable[[Master, str, Buffer], Job], master: Master, s
     backlog.in_order(sender, _or_refuse(master, sender, steps()))
 
 
+def _is_registry_behind(master: Master) -> bool:
+    if len(pending := master.agents.pending_reports) < MAX_PENDING_REPORTS:
+        return False
+    newest = next(reversed(pending.values()))
+    return bool(newest.tasks) or len(pending) >= MAX_PENDING_WITHOUT_TASKS
+
+
 def _read_held_reports(master: Master) -> Job:
     held = master.agents.held_reports
     while True:
-        while len(master.agents.pending_reports) >= MAX_PENDING_REPORTS:
+        while _is_registry_behind(master):
             yield POLL_SECONDS
         master.backlog.begin(held.popleft())
         if not held:
