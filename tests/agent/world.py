@@ -92,6 +92,9 @@ class Machine:
             raise HostError("no free GPU")
         self.allotments[run.container_id] = allotment
 
+    def prepare(self, run, command):
+        pass
+
     def launch_inside(self, key, run, command):
         self.execs.append((key, command))
         self.processes[key] = ProcessReport(key, 99, True)

@@ -144,6 +144,26 @@ def test_start_of_a_brief_process_is_not_reported_by_itself(machine):
     assert (report.running, report.status, report.pid > 0, report.seconds > 0) == (False, 0, True, True)
 
 
+@pytest.mark.parametrize("mishap", ["none", "child dies", "supervisor dies", "agent dies"])
+def test_prepared_process_is_unknown_until_it_is_launched(machine, mishap):
+    key, command = machine.open(), dataclasses.replace(shell("echo ran >> proof"), report_delay=60)
+    supervisor, run = psutil.Process(machine.host.supervisor.pid), machine.runs[key][0]
+    machine.host.prepare(run, command)
+    [child] = machine.until(supervisor.children)
+    if mishap == "agent dies":
+        machine.disconnect()
+        machine.connect()
+    elif mishap != "none":
+        (child if mishap == "child dies" else supervisor).kill()
+    machine.run("true")
+    machine.until(lambda: mishap == "none" or not (is_running(child.pid) or machine.cgroups()))
+    assert key not in machine.reports
+    assert not (machine.sandbox(key) / "proof").exists()
+    machine.host.launch(run, command)
+    assert endings(machine, [key]) == [0]
+    assert (machine.read(key, "proof"), machine.reports[key].pid == child.pid) == ("ran\n", mishap == "none")
+
+
 def test_signal_does_not_wait_for_the_report_of_the_start(machine):
     key = machine.open()
     machine.host.launch(machine.runs[key][0], dataclasses.replace(shell(f"echo up; {WAIT}"), report_delay=600))

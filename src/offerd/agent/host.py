@@ -114,6 +114,9 @@ class Host(Protocol):
     def allot(self, run: Run, allotment: Allotment) -> None:
         """Set an open container's limits: before a launch, on each change and after a restart. Raises `HostError`."""
 
+    def prepare(self, run: Run, command: ProcessSpec) -> None:
+        """The same `launch` will follow, unless the agent stops. Until then nothing of it may run, or be reported."""
+
     def launch(self, run: Run, command: ProcessSpec) -> None:
         """Start the container's process. A signal during the fetch ends the launch, with a status and no PID."""
 

@@ -58,6 +58,7 @@ class LinuxHost:
         epilogue = settings.work_dir / "supervisor" / EPILOGUE_NAME
         self._networks = Networks(settings.work_dir, epilogue, settings.network, self._launch_waiting)
         self._waiting: dict[str, tuple[Run, ProcessSpec]] = {}  # By key, launches that wait for a network or an upload.
+        self._prepared: dict[str, LaunchPlan] = {}  # By key, from `prepare` until `launch`.
         self._planner = LaunchPlanner(settings, gpus, self.disk.scratch, self._networks, self._pids)
         self._usage = UsageWatch(settings, self.supervisor, self._containers, self._pids)
         self._has_connected = False
@@ -205,6 +206,16 @@ class LinuxHost:
             limits = limits_of(allotment, self._settings, container.notes)
             self.supervisor.request("limit", key=run.container_id, limits=limits)
 
+    def prepare(self, run: Run, spec: ProcessSpec) -> None:
+        """This is worth a request only for a plain command that may be brief, and is the first on its slot."""
+        key, container = run.container_id, self._containers.get(run.container_id)
+        if not (container and spec.report_delay) or spec.runs_after or run.parent or has_wishes(spec):
+            return
+        if not (container.sandbox.links or container.allotment.gpus):
+            with contextlib.suppress(HostError):  # The launch reports it.
+                plan = self._prepared[key] = self._planner.plan(container, spec, self.supervisor.layout)
+                self._send_plan(plan, "prepare")
+
     def launch(self, run: Run, spec: ProcessSpec) -> None:
         key = run.container_id
         is_staged = not has_wishes(spec) or self.staging.is_ready(key, spec, self._launch_staged)
@@ -214,8 +225,8 @@ class LinuxHost:
         if spec.principal:
             self.sandboxes.record_owner(run, spec.principal)
         spec = self._networks.with_addresses(run, spec)
-        layout = self.supervisor.layout_of(key, run.parent)
-        self._request_launch(key, run, spec, lambda container: self._planner.plan(container, spec, layout))
+        plan, layout = self._prepared.pop(key, None), self.supervisor.layout_of(key, run.parent)
+        self._request_launch(key, run, spec, lambda container: plan or self._planner.plan(container, spec, layout))
 
     def launch_inside(self, key: str, run: Run, spec: ProcessSpec) -> None:
         spec = self._networks.with_addresses(run, spec)
@@ -283,9 +294,9 @@ class LinuxHost:
             plan = LaunchPlan(key, "", [], {}, [], 0, refusal=str(error))
         self._send_plan(plan)
 
-    def _send_plan(self, plan: LaunchPlan) -> None:
+    def _send_plan(self, plan: LaunchPlan, verb: str = "launch") -> None:
         defaults = LaunchPlan._field_defaults
-        self.supervisor.request("launch", **{k: v for k, v in plan._asdict().items() if k not in defaults or v})
+        self.supervisor.request(verb, **{k: v for k, v in plan._asdict().items() if k not in defaults or v})
 
     def _sessions(self, container: HostContainer) -> Iterator[int]:
         nested = (it for it in self._containers.values() if it.parent is container)

@@ -49,6 +49,7 @@ class _Inventory(msgspec.Struct):
 class _Request(NamedTuple):
     line: bytes
     launch: ProcessReport | None  # For a launch, the report that stands in until the supervisor sends one.
+    is_for_next: bool  # Whether to send it again to the next supervisor.
 
 
 _decode = msgspec.json.Decoder(ProcessReport | int).decode
@@ -66,6 +67,7 @@ class SupervisorConnection:
         self._unconfirmed: deque[_Request] = deque()
         self._unsent: list[bytes] = []
         self._send_timer: asyncio.TimerHandle | None = None
+        self._is_send_due = False
         self.reports: dict[str, ProcessReport] = {}  # The latest report of each process that is not forgotten.
         self.pid = self.version = 0
         self.history = ""  # Names the life of the supervisor's journal; see `processes.journal`.
@@ -114,19 +116,23 @@ class SupervisorConnection:
             del self.reports[key]
         line = msgspec.json.encode({verb: arguments}) + b"\n"
         if self.version != 1 or not self._writer:  # Version 1 confirms nothing.
-            self._unconfirmed.append(_Request(line, launch))
+            self._unconfirmed.append(_Request(line, launch, is_for_next=verb != "prepare"))
         self._unsent.append(line)
-        if verb != "forget":
+        if verb == "forget":
+            if self._writer and not self._send_timer:
+                self._send_timer = self._loop.call_later(FORGET_SECONDS, self._send)
+        elif "turn" not in arguments:
             self._send()
-        elif self._writer and not self._send_timer:
-            self._send_timer = self._loop.call_later(FORGET_SECONDS, self._send)
+        elif self._writer and not self._is_send_due:  # The rest of a series leaves in one write.
+            self._is_send_due = True
+            self._loop.call_soon(self._send)
 
     def _send(self) -> None:
         if self._send_timer:
             self._send_timer.cancel()
-        if self._writer and not self._writer.is_closing():
+        if self._unsent and self._writer and not self._writer.is_closing():
             self._writer.write(b"".join(self._unsent))
-        self._unsent, self._send_timer = [], None
+        self._unsent, self._send_timer, self._is_send_due = [], None, False
 
     def hang_up(self) -> None:
         self._send()
@@ -157,7 +163,9 @@ class SupervisorConnection:
         # A launch is repeated only if it is known not to have started, which takes an unbroken journal.
         earlier, is_unbroken = self.reports, inventory.history == self.history
         self._unconfirmed = deque(
-            it for it in self._unconfirmed if not it.launch or (is_unbroken and earlier.get(it.launch.key) is it.launch)
+            it
+            for it in self._unconfirmed
+            if it.is_for_next and (not it.launch or (is_unbroken and earlier.get(it.launch.key) is it.launch))
         )
         self.reports = {it.launch.key: it.launch for it in self._unconfirmed if it.launch}
         self.reports |= {report.key: report for report in inventory.processes}

@@ -199,6 +199,8 @@ class Agent:
             self.host.launch(record.run, command)
 
         self.when_durable(start)
+        if not record.launched:
+            self.host.prepare(record.run, command)
 
     def signal(self, key: str, number: int) -> None:
         self.when_durable(self.host.signal, key, int(number))

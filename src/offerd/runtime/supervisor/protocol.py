@@ -1,6 +1,7 @@
 """What agent and supervisor say over their Unix socket, one JSON value per line. The agent picks each process's key.
 
     agent:       {"launch": LaunchPlan}
+                 {"prepare": LaunchPlan}                    its `launch` will follow, so get ready for that
                  {"signal": {"key", "number"}}
                  {"limit": {"key", "limits"}}               see `CgroupLimits`
                  {"evict": {"key", "limitation", "error"}}  kill it and what is nested in it, and report this cause

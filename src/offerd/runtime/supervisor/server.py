@@ -25,7 +25,7 @@ GATHER_SECONDS = 0.1
 SEARCH_CPU_SHARE = 0.02  # The search for orphans reads all of /proc, so it is rationed.
 ORPHAN_ROUNDS = 100  # How many generations of orphans are killed before the supervisor exits.
 # A request that does no harm if the next supervisor gets it again is confirmed along with the next report.
-_REPEATABLE = ("launch", "forget")
+_REPEATABLE = ("prepare", "launch", "forget")
 
 
 class Supervisor:
@@ -176,8 +176,8 @@ class Supervisor:
         self._agent.setblocking(False)
         self._resume_on_input()
         self._loop.watch(self._agent.fileno(), self._receive)
-        reports = [process.report() for process in self._table.known.values()]
-        notes = {key: process.notes for key, process in self._table.live.items() if process.notes}
+        reports = [process.report() for process in self._table.known.values() if process.is_launched]
+        notes = {key: it.notes for key, it in self._table.live.items() if it.notes and it.is_launched}
         greeting = {"version": VERSION, "pid": os.getpid(), "history": self._journal.header["history"]}
         self._send(greeting | {"layout": self._layout, "processes": reports, "notes": notes})
 
@@ -213,8 +213,8 @@ class Supervisor:
         self._unconfirmed += 1
         self._must_confirm |= verb not in _REPEATABLE
         try:
-            if verb == "launch":
-                self._table.launch(LaunchPlan(**arguments))
+            if verb in ("prepare", "launch"):
+                getattr(self._table, verb)(LaunchPlan(**arguments))
             elif verb == "stop":
                 self._stop()
             else:

@@ -85,7 +85,8 @@ class SupervisedProcess:
         self.is_suspended = False  # It counts as ended by SIGTERM, but its exit would kill the rest of its namespace.
         self.timer: Timer | None = None  # Ends its wait for its turn, and later its `report_delay`.
         self.successor: SupervisedProcess | None = None  # The next of its series.
-        self.is_early = False  # It is made ready while the one before it runs, and has yet to get its turn.
+        self.is_early = False  # It is made ready ahead of its turn, and has yet to get that.
+        self.is_launched = True  # False from `prepare` until `launch`. Meanwhile it is neither recorded nor reported.
         self.is_dropped = False  # Its turn did not come.
         self.status: int | None = None
         self.error = self.limitation = ""

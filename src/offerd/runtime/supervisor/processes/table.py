@@ -58,10 +58,18 @@ class ProcessTable:
 
     # The agent's requests.
 
+    def prepare(self, plan: LaunchPlan) -> None:
+        process = self._add(plan)
+        process.is_launched = False
+        self._begin_early(process)
+
     def launch(self, plan: LaunchPlan) -> None:
-        if plan.key in self.known:
+        if (process := self.known.get(plan.key)) and process.is_launched:
             return
-        process = self.known[plan.key] = self.live[plan.key] = SupervisedProcess(plan.key, plan, Stage.WAITING)
+        process = process or self._add(plan)
+        process.is_launched = True
+        if not process.awaits_turn:  # It has failed while it was prepared, and its end is about to be reported.
+            return
         if plan.is_killed or plan.refusal:
             process.error, process.status = plan.refusal, signal.SIGKILL if plan.is_killed else None
             self._clear(process)
@@ -128,6 +136,10 @@ class ProcessTable:
 
     # From WAITING to RUNNING.
 
+    def _add(self, plan: LaunchPlan) -> SupervisedProcess:
+        process = self.known[plan.key] = self.live[plan.key] = SupervisedProcess(plan.key, plan, Stage.WAITING)
+        return process
+
     def _pass_turn(self, earlier: SupervisedProcess, process: SupervisedProcess) -> None:
         """One that never ran may have ended before its own turn, while another still has the resources."""
         self._give_turn(process) if earlier.pid > 0 else self._drop(process)
@@ -148,7 +160,7 @@ class ProcessTable:
                 self._listen(process, child)
 
     def _begin_early(self, process: SupervisedProcess | None) -> None:
-        """Do all but release the child, so that the slot does not stand idle meanwhile."""
+        """Do all but release the child, while its slot is in use or its launch is being stored."""
         if process and process.stage is Stage.WAITING and process.plan and spares.terms_of(process.plan):
             process.is_early = True
             self._begin(process)
@@ -511,6 +523,9 @@ class ProcessTable:
             if not siblings:
                 del self._nested[process.parent]
                 self._remove_unused_cgroup(process.parent, FIRST_RETRY_SECONDS)
+        if not process.is_launched:
+            self.forget(key)
+            return
         successor, process.successor = process.successor, None
         has_successor = bool(successor and successor.awaits_turn)
         self._report(process.report(), may_wait=has_successor)  # Its resources are not free, so nobody waits for this.
@@ -531,7 +546,7 @@ class ProcessTable:
     # The journal, and taking over from another supervisor.
 
     def rewrite_journal(self) -> None:
-        self._journal.rewrite(process.record() for process in self.known.values() if not process.awaits_turn)
+        self._journal.rewrite(it.record() for it in self.known.values() if it.is_launched and not it.awaits_turn)
 
     def watch_as_inherited(self) -> None:
         """Prepare for the fork that replaces the reaper, after which the processes are the new reaper's children."""
@@ -561,7 +576,8 @@ class ProcessTable:
         self.rewrite_journal()
 
     def _record(self, process: SupervisedProcess) -> None:
-        self._journal.note(process.key, process.record())
+        if process.is_launched:
+            self._journal.note(process.key, process.record())
 
     def _restore_indexes(self, process: SupervisedProcess) -> None:
         if process.parent:
