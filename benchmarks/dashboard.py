@@ -5,6 +5,7 @@ import asyncio
 import gc
 import getpass
 import json
+import re
 import statistics
 import sys
 from pathlib import Path
@@ -36,7 +37,7 @@ VIEWS = (
 )
 # A view is open once each of its parts has its answer, and each of its charts is drawn.
 OPEN = "main:has(h1):not(:has([aria-busy], figure:not([hidden]) canvas:not([width])))"
-# Simulated agents have no sandboxes, so these views count as open without their logs.
+# Simulated agents have no sandboxes, so these views are kept from asking for them.
 VIEWS_WITH_LOGS = "task?id=framework3.1 attempt?job=1&index=0&id={attempt}"
 TIME_OF = """async (sign) => {
     while (!document.querySelector(sign)) await new Promise(requestAnimationFrame);
@@ -109,6 +110,8 @@ def time_views(port: int, known: dict[str, object]) -> None:
         for views, sign in ((VIEWS, OPEN), (VIEWS_WITH_LOGS, ".facts")):
             for view in views.format(**known).split():
                 with browser.new_page() as page:
+                    if views is VIEWS_WITH_LOGS:
+                        page.route(re.compile("/offerd/(sandbox/|task-use)"), lambda it: it.abort())
                     meters = page.context.new_cdp_session(page)
                     meters.send("Performance.enable", {"timeDomain": "threadTicks"})
                     page.goto(f"http://127.0.0.1:{port}/#/{view.removeprefix('overview')}", wait_until="commit")
