@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 from offerd.wire.codec import JSON, Encoding
-from offerd.wire.framing import field, field_head, fields, fields_length
+from offerd.wire.framing import field_head, field_parts
 from offerd.wire.json.pieces import JOINED_BYTES, PIECE_BYTES, batches, json_list, json_object, light_batches
 from offerd.wire.json.rendering import Renderer, renderer
 from offerd.wire.steps import Pieces, Steps
@@ -29,8 +29,6 @@ class _Cached(Protocol):
 
 K = TypeVar("K", bound=_Cached)
 
-_encoded = attrgetter("encoded")
-
 
 class CachedItems(Generic[K]):
     """A list in `MessageParts` whose items never change, so that each can keep its encodings for the next reader."""
@@ -44,10 +42,10 @@ class CachedItems(Generic[K]):
             if self._encode:
                 yield from batches(map(self._encode, items))
             else:
-                yield from (list(map(_encoded, batch)) for batch in light_batches(items))
+                yield from ([item.encoded for item in batch] for batch in light_batches(items))
 
     def as_json(self, inner: Renderer) -> Iterator[bytes | Pieces]:
-        encode = self._encode or _encoded
+        encode = self._encode or attrgetter("encoded")
         for item in chain.from_iterable(self._use_up()):
             if item.json is None and len(encoded := encode(item)) <= PIECE_BYTES:
                 item.json = inner.render(encoded)
@@ -102,16 +100,14 @@ def _protobuf_message(descriptor: Any, parts: MessageParts) -> Steps[tuple[list[
             size += len(head) + inner_size
         else:
             for batch in content.as_protobuf() if isinstance(content, CachedItems) else batches(content):
-                size += (length := fields_length(number, batch))
-                pieces.append(_joined_later(number, batch, length))
+                size += (length := sum(map(len, framed := field_parts(number, batch))))
+                pieces.append(_joined_later(framed) if length <= JOINED_BYTES else framed)
                 yield None
     return pieces, size
 
 
-def _joined_later(number: int, items: list[bytes], length: int) -> Iterator[bytes]:
+def _joined_later(parts: list[bytes]) -> Iterator[bytes]:
     """Items are copied only as they are sent, so that a reader holds no second copy of the state."""
-    if length <= JOINED_BYTES:
-        yield fields(number, items)
-    else:
-        yield from (field(number, item) for item in items)
-    items.clear()
+    joined = b"".join(parts)
+    parts.clear()
+    yield joined

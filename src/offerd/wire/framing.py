@@ -88,12 +88,12 @@ def writer(kind: Any, *names: str) -> Callable[..., bytes]:
 
 
 def fields(number: int, payloads: Sequence[bytes]) -> bytes:
-    """Encode a repeated field. No Python code runs for an item whose length has been seen before."""
+    """Encode a repeated field."""
+    return b"".join(field_parts(number, payloads))
+
+
+def field_parts(number: int, payloads: Sequence[bytes]) -> list[bytes]:
+    """Put its head before each payload. No Python code runs for an item whose length has been seen before."""
     parts = [b""] * (2 * len(payloads))
     parts[::2], parts[1::2] = map(heads[number].__getitem__, map(len, payloads)), payloads
-    return b"".join(parts)
-
-
-def fields_length(number: int, payloads: Sequence[bytes]) -> int:
-    lengths = list(map(len, payloads))
-    return sum(lengths) + len(b"".join(map(heads[number].__getitem__, lengths)))
+    return parts

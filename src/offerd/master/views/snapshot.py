@@ -162,7 +162,8 @@ def _list_work(master: Master, frameworks: dict[Framework, FrameworkListing]) ->
         while lists:
             tasks, listings = lists.pop()
             for batch in light_batches(tasks):
-                listings += map(earlier.get, batch, map(_listing, batch))
+                # The time goes to waiting for memory, and in a loop as short as this one the waits overlap.
+                listings += map(earlier.get, batch, [task.listing for task in batch])
                 yield
     finally:
         del master.earlier_listings[id(lists)]
