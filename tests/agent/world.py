@@ -92,6 +92,9 @@ class Machine:
             raise HostError("no free GPU")
         self.allotments[run.container_id] = allotment
 
+    def log_sizes(self, run):
+        return None
+
     def prepare(self, run, command):
         pass
 

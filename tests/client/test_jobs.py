@@ -245,12 +245,13 @@ async def test_brief_tasks_run_in_series_once_each_and_show_every_state(master, 
     monkeypatch.setattr("offerd.client.scheduler.pace.SERIES_SECONDS", 60)
     monkeypatch.setattr("offerd.client.jobs.requested_job.MAX_PLACEMENTS", 1)  # A missed turn does not count.
     log, count, slow = tmp_path / "log", 60, 9
-    script = f"echo $OFFERD_TASK_INDEX >> {log}; [ $OFFERD_TASK_INDEX != {slow} ] || sleep 1"
+    script = f"echo $OFFERD_TASK_INDEX >> {log}; echo hi; [ $OFFERD_TASK_INDEX != {slow} ] || sleep 1"
     async with Scheduler(master) as scheduler:
         job, states, most_live = scheduler.submit(Request(cpus=2, mem=32, count=count), shell(script)), {}, 0
         async for task in job.updates():
             states.setdefault(task.index, []).append(task.state)
             most_live = max(most_live, len(job.live))
+    assert {tuple(task.raw.log_bytes) for task in job.tasks if task.raw.has_skipped_states} == {(3, 0)}
     assert most_live > 2, "the cluster has two such slots"
     assert states == {index: ["TASK_STARTING", "TASK_RUNNING", "TASK_FINISHED"] for index in range(count)}
     assert sorted(map(int, log.read_text().split())) == list(range(count))

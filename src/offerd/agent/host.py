@@ -111,6 +111,9 @@ class Host(Protocol):
 
     def stderr_tail(self, run: Run) -> str: ...
 
+    def log_sizes(self, run: Run) -> tuple[int, int] | None:
+        """The bytes in stdout and stderr, if they can be told."""
+
     def allot(self, run: Run, allotment: Allotment) -> None:
         """Set an open container's limits: before a launch, on each change and after a restart. Raises `HostError`."""
 

@@ -92,6 +92,12 @@ def _api(agent_url: str) -> URL:
     return URL(agent_url) / "api/v1"
 
 
+def final_log_sizes(task: Task) -> Sizes:
+    """The last update of a brief task has them."""
+    sizes = status.log_bytes if task.ended and (status := task.raw) else ()
+    return (sizes[0], sizes[1]) if len(sizes) == 2 else None
+
+
 class LogSizes:
     """Gathers questions about the sizes of tasks' logs, so that each agent gets one request for many tasks."""
 
@@ -103,6 +109,8 @@ class LogSizes:
 
     async def of(self, task: Task) -> Sizes:
         """The sizes of the task's logs at some moment after this call."""
+        if sizes := final_log_sizes(task):
+            return sizes
         url = self._sandboxes.url_of(task)
         if url in self._unable:
             return None

@@ -30,7 +30,7 @@ from offerd.runtime.provisioner import request
 from offerd.runtime.provisioner.fetcher import fetch_cache
 from offerd.runtime.provisioner.images import image_store
 from offerd.runtime.sandboxes.directories import Sandboxes
-from offerd.runtime.sandboxes.files import open_regular
+from offerd.runtime.sandboxes.files import log_sizes_in, open_regular
 from offerd.runtime.sandboxes.volumes import Volumes, VolumeUser
 from offerd.runtime.settings import RuntimeSettings
 from offerd.runtime.supervisor.protocol import EPILOGUE_NAME, LaunchPlan
@@ -194,6 +194,9 @@ class LinuxHost:
             file.seek(max(0, os.fstat(file.fileno()).st_size - STDERR_TAIL_BYTES))
             return file.read(STDERR_TAIL_BYTES).decode(errors="replace").strip()
         return ""
+
+    def log_sizes(self, run: Run) -> tuple[int, int] | None:
+        return None if run.parent else log_sizes_in(self.sandboxes.path(run))
 
     def allot(self, run: Run, allotment: Allotment) -> None:
         container = self._containers.get(run.container_id)

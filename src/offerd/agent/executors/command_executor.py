@@ -115,6 +115,8 @@ def _finish(
     agent: Agent, executor: Executor, termination: Termination, report: ProcessReport, *, as_executor: bool = False
 ) -> None:
     used = pb.TaskStatus(peak_memory_bytes=report.peak_memory or None, slot_seconds=report.seconds or None)
+    if executor.pid and _is_in(executor, pb.TASK_STAGING):  # Asking for these would cost more than so brief a task.
+        used.log_bytes.extend(agent.host.log_sizes(executor.run) or ())
     termination = termination._replace(details=termination.details + used.SerializePartialToString())
     runs.finish(agent, executor, termination, report.status, as_executor=as_executor)
 

@@ -46,6 +46,15 @@ def open_regular(path: AnchoredPath) -> BinaryIO:
         return os.fdopen(reopen(descriptor), "rb", buffering=0)
 
 
+def log_sizes_in(sandbox: str) -> tuple[int, int] | None:
+    """The sizes of stdout and stderr in an executor's sandbox, or None if only reading them can tell."""
+    try:
+        out, err = os.lstat(f"{sandbox}/stdout"), os.lstat(f"{sandbox}/stderr")
+    except OSError:
+        return None
+    return (out.st_size, err.st_size) if stat.S_ISREG(out.st_mode) and stat.S_ISREG(err.st_mode) else None
+
+
 class SandboxFiles:
     def __init__(self, sandboxes: Sandboxes, agent_id: Callable[[], str]) -> None:
         self._sandboxes, self._agent_id = sandboxes, agent_id
@@ -63,12 +72,9 @@ class SandboxFiles:
         return self._split(path)[0]
 
     def log_sizes(self, path: str) -> tuple[int, ...] | None:
-        """The sizes of stdout and stderr in an executor's sandbox, or None if only reading them can tell."""
-        with contextlib.suppress(OfferdError, OSError):
+        with contextlib.suppress(OfferdError):
             sandbox, rest = self._split(path)
-            logs = os.lstat(f"{sandbox}/stdout"), os.lstat(f"{sandbox}/stderr")
-            if not rest and all(stat.S_ISREG(log.st_mode) for log in logs):
-                return tuple(log.st_size for log in logs)
+            return None if rest else log_sizes_in(sandbox)
         return None
 
     def is_live(self, sandbox: AnchoredPath) -> bool:

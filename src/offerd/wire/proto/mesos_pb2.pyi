@@ -3027,6 +3027,7 @@ class TaskStatus(_message.Message):
     HAS_SKIPPED_STATES_FIELD_NUMBER: _builtins.int
     SLOT_SECONDS_FIELD_NUMBER: _builtins.int
     HAS_MISSED_TURN_FIELD_NUMBER: _builtins.int
+    LOG_BYTES_FIELD_NUMBER: _builtins.int
     state: Global___TaskState.ValueType
     data: _builtins.bytes
     message: _builtins.str
@@ -3059,6 +3060,10 @@ class TaskStatus(_message.Message):
     def check_status(self) -> Global___CheckStatusInfo: ...
     @_builtins.property
     def limitation(self) -> Global___TaskResourceLimitation: ...
+    @_builtins.property
+    def log_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """offerd: the sizes of stdout and stderr, if this is a command's only update."""
+
     def __init__(
         self,
         *,
@@ -3082,10 +3087,11 @@ class TaskStatus(_message.Message):
         has_skipped_states: _builtins.bool | None = ...,
         slot_seconds: _builtins.float | None = ...,
         has_missed_turn: _builtins.bool | None = ...,
+        log_bytes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "has_missed_turn", b"has_missed_turn", "has_skipped_states", b"has_skipped_states", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "slot_seconds", b"slot_seconds", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "has_missed_turn", b"has_missed_turn", "has_skipped_states", b"has_skipped_states", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "slot_seconds", b"slot_seconds", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "has_missed_turn", b"has_missed_turn", "has_skipped_states", b"has_skipped_states", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "log_bytes", b"log_bytes", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "slot_seconds", b"slot_seconds", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
