@@ -12,6 +12,11 @@ CALLS_AT_ONCE = 16  # Each takes a connection, which with TLS costs as much as t
 
 async def race(*contenders: Awaitable[T]) -> T:
     """Return the result, or raise the exception, of the first to end. The others are cancelled and waited for."""
+    # A frame that held the tasks would be in a cycle with the exception, which a daemon frees only rarely.
+    return (await _first_to_end(contenders)).result()
+
+
+async def _first_to_end(contenders: Iterable[Awaitable[T]]) -> asyncio.Future[T]:
     tasks = [asyncio.ensure_future(contender) for contender in contenders]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -19,7 +24,7 @@ async def race(*contenders: Awaitable[T]) -> T:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    return next(task for task in tasks if task in done).result()
+    return next(task for task in tasks if task in done)
 
 
 async def map_concurrently(call: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:

@@ -86,6 +86,7 @@ class Http:
         self._is_closed = True
         if self._idle_timer:
             self._idle_timer.cancel()
+            self._idle_timer = None
         while self._idle:
             self._idle.popitem()[0].close()
         await asyncio.sleep(0)  # A transport closes its socket in the next turn.

@@ -141,6 +141,7 @@ class Subscription:
                     self._on_lost(error)
                 elif clock() > deadline or not (self.info.HasField("id") or isinstance(error, NoLeaderError)):
                     raise
+                error.__traceback__ = None  # Its frames hold a timeout, which holds the task that holds the error.
             finally:
                 self._stream = None
             if elections < self._leader.elections:  # A new leader refuses calls for a moment only.

@@ -64,15 +64,13 @@ class Calls:
         clock = self._core.state.clock
 
         def answer() -> None:
-            timer.cancel()
-            stop_watching()
-            self.begin(call, may_wait=False)
+            if waits:
+                while waits:  # Emptying the list also undoes its cycle with this function.
+                    waits.pop()()
+                self.begin(call, may_wait=False)
 
-        def on_end() -> None:
-            timer.cancel()
-            clock.call_soon(answer)  # The core is in the middle of a change.
-
-        timer, stop_watching = clock.call_later(query.wait, answer), self._core.queue.watch(job, on_end)
+        on_end = partial(clock.call_soon, answer)  # The core is then in the middle of a change.
+        waits = [clock.call_later(query.wait, answer).cancel, self._core.queue.watch(job, on_end)]
         return True
 
 

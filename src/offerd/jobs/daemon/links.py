@@ -69,9 +69,11 @@ class MasterLink:
             try:
                 await self._subscribe()
             except OfferdError as error:
+                error.__traceback__ = None  # It would be in a cycle, as in `Subscription.run`.
                 if "Framework failed over" in str(error):  # A subscription of a framework that has died came late.
                     call_core(self._listener.lost)
                 elif not isinstance(error, UnavailableError):
+                    self._subscription = None  # It refers back to this object.
                     call_core(self._listener.rejected, str(error))
                     return
                 log.warning("the jobs framework cannot subscribe", framework_id=self._info.id.value, reason=str(error))
