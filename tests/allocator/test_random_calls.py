@@ -6,6 +6,7 @@ import pytest
 
 from allocator.rig import constraint, offer_constraints, request, res, reserve, revocable, selector
 from allocator.test_properties import random_leaves, random_quotas, roles_above
+from offerd.allocator import lending
 from offerd.allocator.changes import frameworks
 from offerd.allocator.requests import matching
 from offerd.allocator.stages import cut, drf, leads
@@ -182,6 +183,7 @@ def test_the_totals_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypa
         monkeypatch.setattr(drf, "SKIPS_PER_RATING", 0)
         monkeypatch.setattr(records, "MAX_ROUND_COST", 10)
         monkeypatch.setattr(leads, "NODES_PER_STEP", 5)
+        monkeypatch.setattr(lending, "LOOKS_PER_STEP", 0)
         monkeypatch.setattr(matching, "RESTARTS_PER_STEP", 1)
     rig = new_rig(seed=seed, **SETTINGS[seed % len(SETTINGS)])
     chaos = Chaos(rig, is_sliced)

@@ -1,7 +1,7 @@
 """Taking back the loans that a guarantee's owner or a hold wants. `stages/loans.py` says what may be borrowed."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import inf
 from typing import TypeVar
 
@@ -11,9 +11,11 @@ from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
 from offerd.allocator.state.records import Agent, Allocation, Client, Grant, Hold, Lack, Offer, Request, Role
 from offerd.allocator.state.structures.vectors import Vector, Vectors
+from offerd.wire.steps import Job
 
 SECONDS_PER_LOOK = 0.00002  # The pause after looking at many agents and loans, which keeps that to a few % of a core.
 FREE_LOOKS = 256  # This many cause no pause.
+LOOKS_PER_STEP = 2000
 G = TypeVar("G", bound=Grant)
 
 
@@ -35,19 +37,42 @@ class Lending:
         state, now = self._state, self._state.time.now
         self.next_time = inf
         has_loans = len(state.ledger.loans) != len(state.ledger.preempted)
-        if has_loans and ((owners := self._stages.loans.owners()) or self._holds.lacking_loans):
+        if has_loans and self not in state.jobs and (self._stages.loans.owners() or self._holds.lacking_loans):
             if now < self._not_before:
                 self.next_time = self._not_before
             else:
-                reclaim = Reclaim(state, self._stages)
-                for client in state.clients.members(owners & self._clients.requesting):
-                    self._granter.for_owner(client)
-                for hold in list(self._holds.lacking_loans):
-                    reclaim.for_hold(hold)
-                reclaim.for_owners(owners)
-                self._reclaimers |= reclaim.reclaimers
-                self._not_before = now + (reclaim.looks - FREE_LOOKS) * SECONDS_PER_LOOK
+                state.jobs.start(self, self._reclaim())
         self._was_unlent = self._unlent()
+
+    def _reclaim(self) -> Job:
+        reclaim, paused_at = Reclaim(self._state, self._stages), 0
+        for _ in self._serve_all(reclaim):
+            self._reclaimers |= reclaim.reclaimers
+            if reclaim.looks > paused_at + LOOKS_PER_STEP:
+                yield None
+                reclaim.catch_up()
+                paused_at = reclaim.looks
+        self._not_before = self._state.time.now + (reclaim.looks - FREE_LOOKS) * SECONDS_PER_LOOK
+
+    def _serve_all(self, reclaim: "Reclaim") -> Iterator[None]:
+        """Yield after each owner and each hold."""
+        for client in self._owners(self._clients.requesting):
+            reclaim.looks += self._granter.for_owner(client)
+            yield None
+        for hold in list(self._holds.lacking_loans):
+            if hold in self._holds.lacking_loans:
+                reclaim.for_hold(hold)
+                yield None
+        reclaim.begin_owners()
+        for client in self._owners(-1):
+            reclaim.for_owner(client)
+            yield None
+
+    def _owners(self, among: int) -> Iterator[Client]:
+        """Yield those that are owners now, and still are when their turn comes."""
+        for client in list(self._clients.members(self._stages.loans.owners() & among)):
+            if client in client.role.own.clients and client.mask & self._stages.loans.owners():
+                yield client
 
     def forget(self, client: Client) -> None:
         """Clear the bit of a removed client, before another client gets it."""
@@ -73,40 +98,53 @@ class Reclaim:
         self.looks = len(state.ledger.preempted)  # A measure of the work done.
         self._promised: Counter[Agent] = Counter()  # What is free or coming, and went to the clients seen so far.
         self._coming: Counter[Agent] = Counter()  # What tasks that are being killed will free.
-        for allocation in state.ledger.preempted:
+        self._unclaimed: dict[Role, Vector] = {}  # What the owners so far have left of each unmet guarantee.
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """After a pause, tasks may have ended, and what was promised may have been handed out."""
+        least = self._vectors.least
+        self._coming.clear()
+        for allocation in self._ledger.preempted:
             self._coming[allocation.agent] += allocation.lent + allocation.plain
+        for agent, promised in self._promised.items():
+            self._promised[agent] = least(promised, agent.free_size + self._coming[agent])
+        self._unclaimed = {role: least(it, role.unmet_own) for role, it in self._unclaimed.items()}
 
     def for_hold(self, hold: Hold) -> None:
+        self.looks += 1
         if self._stages.cut.has_quota_for(hold.request):
             for agent, held in list(hold.agents.items()):
                 self._clear_slots(hold.request, agent, held.slots)
 
-    def for_owners(self, owners: int) -> None:
-        state = self._state
-        unclaimed = {role: role.unmet_own for role in self._quotas.below_guarantee.roles}
-        for client in state.clients.members(owners):
-            self.looks += 1
-            claim = self._claim(client, unclaimed) & self._vectors.lanes_of(state.roles.root.borrowed)
-            for request in state.requests.open.by_client.get(client, ()):
-                if request.search is None and not request.is_gang and claim & self._vectors.lanes_of(request.need):
-                    claim = self._for_request(request, claim)
-            if claim and client.mask & state.clients.offerable:
-                claim = self._for_offers(client, claim)
-            self._unclaim(client, unclaimed, claim)
+    def begin_owners(self) -> None:
+        """Call this after the holds, whose rescinded offers may have left more of a guarantee unmet."""
+        self._unclaimed = {role: role.unmet_own for role in self._quotas.below_guarantee.roles}
 
-    def _claim(self, client: Client, unclaimed: dict[Role, Vector]) -> Vector:
+    def for_owner(self, client: Client) -> None:
+        state = self._state
+        self.looks += 1
+        claim = self._claim(client) & self._vectors.lanes_of(state.roles.root.borrowed)
+        for request in state.requests.open.by_client.get(client, ()):
+            if request.search is None and not request.is_gang and claim & self._vectors.lanes_of(request.need):
+                claim = self._for_request(request, claim)
+        if claim and client.mask & state.clients.offerable:
+            claim = self._for_offers(client, claim)
+        self._unclaim(client, claim)
+
+    def _claim(self, client: Client) -> Vector:
         """Take what the client can use of the unmet guarantees on its path that other owners have left."""
         room, claim = self._quotas.room(client.role), 0
         for role in reversed(client.role.quota_path):
-            if part := self._vectors.least(unclaimed.get(role, 0), room - claim):
-                unclaimed[role] -= part
+            if part := self._vectors.least(self._unclaimed.get(role, 0), room - claim):
+                self._unclaimed[role] -= part
                 claim += part
         return claim
 
-    def _unclaim(self, client: Client, unclaimed: dict[Role, Vector], unused: Vector) -> None:
+    def _unclaim(self, client: Client, unused: Vector) -> None:
         for role in client.role.quota_path:
-            if role in unclaimed:
-                unclaimed[role] += (part := self._vectors.least(unused, role.unmet_own - unclaimed[role]))
+            if role in self._unclaimed:
+                self._unclaimed[role] += (part := self._vectors.least(unused, role.unmet_own - self._unclaimed[role]))
                 unused -= part
 
     def _for_request(self, request: Request, claim: Vector) -> Vector:

@@ -22,6 +22,7 @@ from offerd.wire.steps import finish
 
 ATTEMPT_COST = 4  # Of considering one client, as round.py counts it.
 PLAN_STEP_COST = 100
+CLIENTS_PER_COST = 16
 QUOTA_CHECKS_PER_ROUND = 500
 RETRY_SECONDS_PER_AGENT = 0.0002  # The pause after a plan has failed, which keeps those to a few hundredths of a core.
 
@@ -67,16 +68,22 @@ class HoldGranter:
                 self._index.set_backfilled(hold, True)
         return False
 
-    def for_owner(self, client: Client) -> None:
-        """Give a hold to the first gang of a guarantee's owner, since what it lacks may be lent and not on offer."""
+    def for_owner(self, client: Client) -> int:
+        """Give a hold to the first gang of a guarantee's owner, since what it lacks may be lent and not on offer.
+
+        Return about how many agents that took a look at.
+        """
+        looks = 0
         for request in self._state.requests.open.by_client.get(client, ()):
             if request.holds:
-                return
+                break
             if request.is_gang and self._may_have_another(request) and self._stages.cut.has_quota_for(request):
+                looks += len(self._state.agents.by_id)
                 plan = self._checked(request, finish(self._holds.planner.first_plan(request, [])))
                 if plan is not None:
                     self._holds.place(self._holds.make(request), plan)
-                    return
+                    break
+        return looks
 
     def waits_for(self, hold: Hold, offer: Offer) -> bool:
         self._holds.update(offer.agent)
@@ -299,6 +306,8 @@ class HoldGranter:
             if not scope.mask & winner.mask:
                 return False
         may_await_quota = scope is not None and self._index.may_await_quota(request, scope)
+        if scope is not None and may_await_quota:  # A forecast of quota looks at every client in the scope.
+            round.cost += scope.mask.bit_count() // CLIENTS_PER_COST
         if (here := self._plan_here(round, request)) is not None:
             plan, held = here
             if held is None:

@@ -22,7 +22,7 @@ from offerd.model.resources.algebra import Resources
 from offerd.model.slots.placement import find_obstacle
 from offerd.model.units import format_time
 
-MAX_JUDGED = 3000  # Verdicts on agents in one answer. Past that, counts are estimated from an even sample.
+MAX_JUDGED = 2000  # Verdicts on agents in one answer. Past that, counts are estimated from an even sample.
 MAX_JUDGED_BRIEFLY = 200  # The same, for callers that ask about many requests.
 MAX_SUBJECTS = 20  # Clients in one answer, and requests of each.
 

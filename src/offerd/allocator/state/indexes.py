@@ -13,6 +13,7 @@ from offerd.model.constraints import Facts, Selector
 
 ORDINARY = ("cpus", "mem", "disk")  # Other resources are special, and packing keeps them free first.
 MAX_COMPARED = 8  # Smaller slots that one slot is compared with, so that 1,000 sizes do not cost a million steps.
+MOST_STALE = 200  # Clients whose smallest slots are left for the next round to find.
 
 _Key: TypeAlias = tuple[Client, Anchor | None]
 _position = attrgetter("position")
@@ -174,6 +175,8 @@ class RequestIndex:
         if request.need not in by_need:
             by_need[request.need], self._stale[key] = {}, None
         by_need[request.need][request] = None
+        if len(self._stale) > MOST_STALE:
+            self._refresh()
 
     def remove(self, request: Request) -> None:
         self.open.remove(request)
@@ -244,10 +247,14 @@ class RequestIndex:
         ]
         return sorted(requests, key=_position)
 
-    def _anchors(self, agent: Agent) -> list[Anchor | None]:
+    def _refresh(self) -> None:
         while self._stale:
             key = self._stale.popitem()[0]
             self._set_smallest(key, self._find_smallest(self._by_need[key]))
+
+    def _anchors(self, agent: Agent) -> list[Anchor | None]:
+        if self._stale:
+            self._refresh()
         if len(self._masks) <= (None in self._masks):  # No request has an anchor.
             return list(self._masks)
         return [anchor for anchor in (None, (None, agent.id), *agent.facts.values.items()) if anchor in self._masks]
