@@ -101,10 +101,17 @@ class Chaos:
                 together=random.random() < 0.5,
                 **random.choice(shapes),
                 **random.choice(terms),
+                name=f"wish{number}",
+                includes_offered=True,
             )
-            for _ in range(random.randint(0, 2))
+            for number in range(random.randint(0, 2))
         ]
         self.allocator.request(scheduler.framework, wishes)
+        if random.random() < 0.3:  # Again, with the first answers still on offer.
+            self.rig.settle()
+            for wish in wishes:
+                wish.count = max(wish.count + random.randint(-1, 1), 1)
+            self.allocator.request(scheduler.framework, wishes)
 
     def answer(self):
         if not (offers := [offer for agent in self.rig.agents for offer in agent.offers]):

@@ -43,6 +43,20 @@ def test_each_slot_is_offered_once_and_regardless_of_filters(rig):
     assert not scheduler.offers
 
 
+@pytest.mark.parametrize(
+    ("again", "cpus"),
+    [({}, 2), ({"count": 1}, 2), ({"count": 3}, 3), ({"name": "other"}, 4), ({"includes_offered": False}, 4)],
+    ids=str,
+)
+def test_offers_that_cross_a_repeated_request_can_count_towards_it(rig, again, cpus):
+    rig.agent(), rig.agent()
+    fields = {"name": "work", "count": 2, "includes_offered": True}
+    scheduler = asker(rig, request("cpus:1", **fields))
+    scheduler.request(request("cpus:1", **fields))
+    scheduler.request(request("cpus:1", **fields | again))
+    assert sum(amounts(offer)["cpus"] for offer in scheduler.offers) == cpus
+
+
 def test_a_slot_is_drawn_from_reservations_first(rig):
     rig.agent("cpus:4;cpus(ask):1;cpus(other):9;ports:[10-19];ports(ask):[1-1]")
     assert asker(rig, request("cpus:1.5;ports:3")).offers[0].resources == res(

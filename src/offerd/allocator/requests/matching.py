@@ -55,11 +55,20 @@ class Matcher:
             if it.missing and not (it.search or it.taken_values or it in reopened or (it.same and not it.is_gang)):
                 searched[it.key].append(it)
         since = {it.name: it.since for it in old if it.missing and it.name}
+        on_offer = {it.name: it for it in old if it.offers and it.name}
         for request in requests:
             request.since = since.get(request.name or "", now)
             self._feasibility.prepare(request)
             state.ledger.note_request(request)
             self._holds.reconsider(request.client)
+            if (
+                request.includes_offered
+                and (earlier := on_offer.get(request.name or ""))
+                and earlier.key == request.key
+            ):
+                request.take_offers(earlier)
+            if not request.missing:
+                continue
             if alike := searched.get(request.key):
                 self._index.add(request)
                 request.take_over(alike.popleft() if request.is_gang else alike[0])

@@ -77,6 +77,7 @@ def _read_request(client: Client, position: int, message: pb.Request, constraint
         time_limit=message.time_limit.nanoseconds / 1e9 if message.HasField("time_limit") else inf,
         priority=message.priority,
         preemptible=message.preemptible,
+        includes_offered=message.includes_offered,
     )
 
 

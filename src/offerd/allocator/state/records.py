@@ -347,6 +347,7 @@ class Request:
     time_limit: float = inf
     priority: int = 0
     preemptible: bool = False
+    includes_offered: bool = False  # The unanswered offers of the request that it repeats count as its own.
 
     # stages/commit.py, through `fill` and `reopen`
     missing: int  # The slots that have not been offered.
@@ -421,6 +422,13 @@ class Request:
         """Go on from where an equivalent request has got to."""
         self.found, self.may_borrow, self.retry_at = earlier.found, earlier.may_borrow, earlier.retry_at
         self.generation, self.infeasible = earlier.generation, earlier.infeasible
+
+    def take_offers(self, earlier: "Request") -> None:
+        """Count unanswered offers as this request's own. Its framework had not seen them when it asked again."""
+        for offer in list(earlier.offers):
+            if self.missing:
+                del earlier.offers[offer]
+                self.fill(offer, min(offer.slots, self.missing))
 
     def site_of(self, agent: Agent) -> str | None:
         return None if self.same is None else agent.facts.values[self.same]
