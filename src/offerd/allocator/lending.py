@@ -24,6 +24,7 @@ class Lending:
         self._state, self._stages, self._holds, self._granter = state, stages, holds, granter
         self._clients, self._root = state.clients, state.roles.root
         self.next_time = inf
+        self.is_due = False  # Something has changed since the last pass began. The loop sets it.
         self._not_before = -inf
         self._reclaimers = 0  # The clients that may be in an agent's `reclaimed_by`.
         self._was_unlent: Vector = 0  # The result of `_unlent` at the end of the last slice.
@@ -37,10 +38,12 @@ class Lending:
         state, now = self._state, self._state.time.now
         self.next_time = inf
         has_loans = len(state.ledger.loans) != len(state.ledger.preempted)
-        if has_loans and self not in state.jobs and (self._stages.loans.owners() or self._holds.lacking_loans):
+        may_begin = has_loans and self.is_due and self not in state.jobs
+        if may_begin and (self._stages.loans.owners() or self._holds.lacking_loans):
             if now < self._not_before:
                 self.next_time = self._not_before
             else:
+                self.is_due = False
                 state.jobs.start(self, self._reclaim())
         self._was_unlent = self._unlent()
 

@@ -50,8 +50,10 @@ class AllocationLoop:
     def _allocate(self) -> None:
         """Run one slice, arrange for the next, and tell the listener."""
         commit, now = self._stages.commit, self._time.read()
-        if self._has_changed and commit.stale:
-            self._changes.offer_timeouts.recheck_stale()
+        if self._has_changed:
+            self._lending.is_due = True
+            if commit.stale:
+                self._changes.offer_timeouts.recheck_stale()
         self._is_scheduled = self._has_changed = False
         if (when := self._run_slice()) <= now:
             self._is_scheduled = True
@@ -97,7 +99,7 @@ class AllocationLoop:
         return now if is_busy or state.jobs or self._rounds.paused or changes.frameworks.unsynced else self._next_time()
 
     def _fire_timers(self) -> None:
-        state, activity = self._state, self._changes.activity
+        state, activity, self._lending.is_due = self._state, self._changes.activity, True
         state.filters.expire(TIMERS_PER_SLICE)
         activity.count_late_revives(TIMERS_PER_SLICE)
         self._holds.fire_timers(TIMERS_PER_SLICE)
@@ -137,6 +139,7 @@ class AllocationLoop:
                 break
             if rounds.paused or monotonic() > deadline:
                 break
+        self._lending.is_due |= budget != COST_PER_SLICE
 
     def _can_use_room(self, role: Role) -> bool:
         clients = self._state.clients

@@ -27,6 +27,7 @@ from offerd.wire.steps import Job
 
 SCAN_SLICE = 64  # Agents that a search passes over in one go.
 SCAN_COST = 4  # The cost of that, as round.py counts it. Each constraint adds ten times as much.
+PART_COST = 8  # Of checking one agent of a gang again.
 ENDS_SLICE = 1_000_000  # A cost.
 RESTARTS_PER_STEP = 250
 MAX_MINIMUMS = 8  # Of a framework's alternative minimum offers, the first so many can get holds.
@@ -312,6 +313,8 @@ class Matcher:
         agents.sort(key=lambda it: not any(hold.request is request for hold in it.holds))
         most = {it: site.agents[it] if request.spread is not None else request.missing for it in agents}
         if not (parts := self._parts(request, most)):
+            if round is not None:
+                round.cost += PART_COST * len(most)
             return False
         if round is None or not self._granter.before_offer(round, request.client, request):
             self._offer(request, parts)
