@@ -48,7 +48,7 @@ class Rounds:
 
         if agent.holds:
             self._serve_holds(agent)
-        takers = self._eligible.takers(agent) if agent.free else 0
+        takers = self._eligible.takers(agent) if clients.offerable and agent.free else 0
         requesters = self._state.requests.requesters(agent) if clients.requesting else 0
         if requesters and agent.holds:
             requesters = self._holds.not_kept_out(agent, requesters)

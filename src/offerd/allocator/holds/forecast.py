@@ -128,18 +128,15 @@ class Forecaster:
         """
         last = _AT_ONCE
         for grant, remaining in ending:
-            if (
-                remaining.likely > last.likely
-                and isinstance(grant, Allocation)
-                and not self._is_backfilled(grant, since)
-            ):
+            is_later = remaining.likely > last.likely
+            if is_later and isinstance(grant, Allocation) and not self._is_backfilled(grant, since):
                 last = remaining
         return last
 
     def _is_backfilled(self, task: Allocation, since: float) -> bool:
         """Whether the task started during the hold, and has not turned out to be a service."""
-        patience = min(task.started - since, self._state.settings.set_aside_timeout)
-        return task.started > since and not self._run_times.has_outrun_all(task, patience)
+        waited, most = task.started - since, self._state.settings.set_aside_timeout
+        return waited > 0 and not self._run_times.has_outrun_all(task, min(waited, most))
 
     def _ends(self, request: Request, agent: Agent) -> list[_End]:
         """Return the agent's grants in the order in which they are expected to end."""
@@ -167,7 +164,7 @@ class Forecaster:
 
     def _count(self, request: Request, agent: Agent, size: Vector, ends: Sequence[_End] | None) -> int:
         """Return the slots in what is free after these ends, or after all with None. `size` is the vector of that."""
-        binding = self._state.holds.binding(agent, request.client, request)
+        binding = self._state.holds.binding(agent, request.client, request) if agent.holds else ()
         if agent.is_uniform and request.is_uniform:
             for hold in binding:
                 size = self._vectors.beyond(size, hold.need * hold.agents[agent].slots)

@@ -156,7 +156,7 @@ class HoldGranter:
         order, level_won = self._order, answered.priority if answered else 0
         passed = round.passed_for_holds
         passed[level_won] = without(passed.get(level_won, 0), winner.mask)
-        began, bound = round.cost, self._holds.bound_by_all(round.agent, round.waiting) if round.agent.holds else 0
+        began, bound = round.cost, None
         while among := round.waiting:
             if round.is_long and round.cost > began:
                 return True
@@ -170,6 +170,8 @@ class HoldGranter:
             client, level = pick
             if client is winner and level == level_won:
                 return bool(answered and among & winner.mask) and self._before_own(round, winner, answered)
+            if bound is None:
+                bound = self._holds.bound_by_all(round.agent, among) if round.agent.holds else 0
             may_gather = among & client.mask and self._may_gather(round, client, bound)
             if may_gather and self._attempt(round, client, level, winner):
                 return True

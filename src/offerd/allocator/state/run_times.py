@@ -85,7 +85,7 @@ class RunTimes:
 
     def guess(self, client: Client, request: Request | None) -> tuple[float, bool]:
         """Return the seconds in which the client's next task will very likely end, and whether anything shows that."""
-        maximum = self.maximum(client.role.name)
+        maximum = self.maximum(client.role.name) if self.maximums else inf
         limit = request.time_limit if request is not None and request.time_limit < maximum else inf
         history, unit = _history(client, limit)
         if history.count:
@@ -99,7 +99,8 @@ class RunTimes:
                 if oldest.size == size:
                     seconds = max(seconds, 4 * (self._time.now - oldest.started))
                     break
-        return min(seconds, limit, maximum), bool(history.count) or limit < inf
+        most = limit if limit < inf else maximum
+        return seconds if seconds < most else most, history.count > 0 or limit < inf
 
 
 def _history(client: Client, time_limit: float) -> tuple[History, float]:

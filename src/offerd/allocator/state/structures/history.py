@@ -20,4 +20,5 @@ class History:
         self._variance = (1 - weight) * (self._variance + weight * difference * difference)
         self.longest = value if value > self.longest else self.longest * LONGEST_KEPT
         # A few values that happen to agree prove little, so the deviation is then taken to be larger.
-        self.deviation = max(sqrt(self._variance), self.mean / (4 * count))
+        deviation, least = sqrt(self._variance), self.mean / (4 * count)
+        self.deviation = deviation if deviation > least else least
