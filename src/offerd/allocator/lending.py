@@ -16,6 +16,7 @@ from offerd.wire.steps import Job
 SECONDS_PER_LOOK = 0.00002  # The pause after looking at many agents and loans, which keeps that to a few % of a core.
 FREE_LOOKS = 256  # This many cause no pause.
 LOOKS_PER_STEP = 2000
+PLAN_STEP_LOOKS = 100
 G = TypeVar("G", bound=Grant)
 
 
@@ -58,10 +59,11 @@ class Lending:
         self._not_before = self._state.time.now + (reclaim.looks - FREE_LOOKS) * SECONDS_PER_LOOK
 
     def _serve_all(self, reclaim: "Reclaim") -> Iterator[None]:
-        """Yield after each owner and each hold."""
+        """Yield wherever the pass may pause."""
         for client in self._owners(self._clients.requesting):
-            reclaim.looks += self._granter.for_owner(client)
-            yield None
+            for _ in self._granter.for_owner(client):
+                reclaim.looks += PLAN_STEP_LOOKS
+                yield None
         for hold in list(self._holds.lacking_loans):
             if hold in self._holds.lacking_loans:
                 reclaim.for_hold(hold)

@@ -18,7 +18,7 @@ from offerd.allocator.state.holds import returning_of
 from offerd.allocator.state.records import Agent, Client, HeldAgent, Hold, Offer, Request, Round
 from offerd.allocator.state.structures.vectors import Vector
 from offerd.model.constraints import HOSTNAME
-from offerd.wire.steps import finish
+from offerd.wire.steps import Job
 
 ATTEMPT_COST = 4  # Of considering one client, as round.py counts it.
 PLAN_STEP_COST = 100
@@ -68,22 +68,22 @@ class HoldGranter:
                 self._index.set_backfilled(hold, True)
         return False
 
-    def for_owner(self, client: Client) -> int:
-        """Give a hold to the first gang of a guarantee's owner, since what it lacks may be lent and not on offer.
+    def for_owner(self, client: Client) -> Job:
+        """Give a hold to the first gang of a guarantee's owner, since what it lacks may be lent and not on offer."""
+        requests = self._state.requests.open
 
-        Return about how many agents that took a look at.
-        """
-        looks = 0
-        for request in self._state.requests.open.by_client.get(client, ()):
-            if request.holds:
-                break
-            if request.is_gang and self._may_have_another(request) and self._stages.cut.has_quota_for(request):
-                looks += len(self._state.agents.by_id)
-                plan = self._checked(request, finish(self._holds.planner.first_plan(request, [])))
-                if plan is not None:
+        def needs_plan(request: Request) -> bool:
+            is_waiting = request.is_gang and request in requests and not request.holds
+            return is_waiting and self._may_have_another(request) and self._stages.cut.has_quota_for(request)
+
+        for request in list(requests.by_client.get(client, ())):
+            if needs_plan(request):
+                plan = yield from self._holds.planner.first_plan(request, [])
+                if needs_plan(request) and (plan := self._checked(request, plan)) is not None:
                     self._holds.place(self._holds.make(request), plan)
-                    break
-        return looks
+                yield None
+            if request.holds:
+                return
 
     def waits_for(self, hold: Hold, offer: Offer) -> bool:
         self._holds.update(offer.agent)
