@@ -94,7 +94,7 @@ def _api(agent_url: str) -> URL:
 
 def final_log_sizes(task: Task) -> Sizes:
     """The last update of a brief task has them."""
-    sizes = status.log_bytes if task.ended and (status := task.raw) else ()
+    sizes = status.log_bytes[:] if task.ended and (status := task.raw) else []
     return (sizes[0], sizes[1]) if len(sizes) == 2 else None
 
 
