@@ -26,17 +26,16 @@ class _Proof(NamedTuple):
 
 
 class AgentHttp(Http):
-    def __init__(self, login: Login | None = None) -> None:
+    def __init__(self, login: Login | None = None, master: MasterConnection | None = None) -> None:
+        """`master` is an open connection to ask for tokens. Without it, one is opened when it is needed."""
         super().__init__("agent", login)
         self._accepted: dict[URL, _Proof] = {}  # By each agent's origin.
         self._given: dict[URL, tuple[AgentLogin, float]] = {}  # The master's last answer, and when it came.
         self._asking: defaultdict[URL, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._master: MasterConnection | None = None
+        self._master, self._opened = master, AsyncExitStack()
 
     async def close(self) -> None:
-        if master := self._master:
-            self._master = None
-            await master.__aexit__()
+        await self._opened.aclose()
         await super().close()
 
     @asynccontextmanager
@@ -86,7 +85,7 @@ class AgentHttp(Http):
 
     async def _fetch_login(self, agent: URL) -> AgentLogin:
         if self._master is None:
-            self._master = await MasterConnection(self._login.master).__aenter__()
+            self._master = await self._opened.enter_async_context(MasterConnection(self._login.master))
         master, query = self._master, {"agent": f"{agent.host}:{agent.port}"}
         try:
             return await master.ask_any(lambda _: master.get_as(AgentLogin, "/offerd/token", query))
