@@ -14,7 +14,8 @@ from pathlib import Path
 
 import structlog
 
-OBJECTS_PER_YOUNG_COLLECTION = 20_000
+# Python subtracts the objects that are freed, frozen ones too, so a young collection may meet several times as many.
+OBJECTS_PER_YOUNG_COLLECTION = 7000
 SECONDS_AFTER_FRUITLESS_COLLECTION = 1.0  # For so long, young objects are frozen without being looked at.
 CHECK_SECONDS = 5.0
 IDLE_CPU_SHARE = 0.2  # Pinging 50,000 agents takes less.
