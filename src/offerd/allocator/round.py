@@ -4,6 +4,7 @@
 cuts that client's offer and commits it, and `_serve_request` has the matcher do so for a request.
 
 A hold that is complete is served before anybody is picked. Before each offer, those whom it overtakes may get a hold.
+A round that has cost too much for one slice is *paused*, and the loop resumes it in the next.
 """
 
 from math import inf

@@ -49,6 +49,7 @@ class OrderStage:
         clients, at_limit = self._clients, self._at_limit.mask
         if clients.goes_last:
             among = without(among, clients.goes_last) or among
+            # Whoever has left an offer unanswered shows demand only by a request.
             others = without(others, without(clients.goes_last, clients.requesting))
         below_limit = without(among, at_limit) if at_limit else among
         if clients.requesting or others:
