@@ -12,6 +12,7 @@ from yarl import URL
 from offerd.client.connection.agents import AgentHttp
 from offerd.client.connection.http import Http
 from offerd.client.connection.login import Login
+from offerd.client.connection.master import MasterConnection
 from offerd.client.jobs.task import Task
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.uploads import FOLDER
@@ -32,9 +33,12 @@ class Chunk(NamedTuple):
 class Sandboxes:
     """A reader of sandboxes. Use it inside `async with`. A missing file raises `NotFoundError`."""
 
-    def __init__(self, login: Login | None = None) -> None:
-        """Agents that ask for credentials need the `login` of a `Scheduler` or an `Operator`."""
-        self._http = AgentHttp(login)
+    def __init__(self, login: Login | None = None, operator: MasterConnection | None = None) -> None:
+        """Agents that ask for credentials need the `login` of a `Scheduler` or an `Operator`.
+
+        An open `operator` spares another connection to the master, which vouches for the login.
+        """
+        self._http = AgentHttp(login, operator)
         self._new_urls: dict[str, str] = {}  # By agent ID.
 
     async def __aenter__(self) -> Self:

@@ -123,7 +123,7 @@ class Run:
         return await race(self._run_on(self._cluster.master), self._cluster.failure())
 
     async def _run_on(self, master: str) -> int:
-        async with self._scheduler(master) as scheduler, Sandboxes(scheduler.login) as sandboxes:
+        async with self._scheduler(master) as scheduler, Sandboxes(scheduler.login, scheduler.operator) as sandboxes:
             # No agent will ever join a local cluster, so there is nothing to wait for.
             if self._cluster and (
                 why := explain_obstacle(self._request, scheduler.role, await scheduler.operator.agent_totals())
