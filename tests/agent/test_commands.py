@@ -196,3 +196,14 @@ def test_histories_are_bounded(world):
     assert len(world.agent.completed_frameworks) == MAX_COMPLETED_FRAMEWORKS
     busy = world.agent.completed_frameworks["F"]
     assert (len(busy.completed_tasks), len(busy.completed_executors)) == (MAX_COMPLETED_TASKS, 150)
+
+
+@pytest.mark.parametrize(("earlier", "starts"), [("runs", True), ("has run", True), ("is unknown", False)])
+def test_task_of_a_series_starts_only_behind_one_that_has_the_slot_or_has_left_it(world, earlier, starts):
+    world.run("other" if earlier == "is unknown" else "first")
+    if earlier == "has run":
+        world.end("first")
+    world.run("second", runs_after={"value": "first"})
+    waits_for = [command.runs_after for _, command in world.machine.launches[1:]]
+    assert waits_for == [world.key("first") if earlier == "runs" else ""] * starts
+    assert any(it.has_missed_turn for it in world.statuses()) != starts

@@ -133,6 +133,14 @@ def test_a_task_that_is_lost_too_often_fails(sim, monkeypatch):
     assert sim.wait(job).state == "failed"
 
 
+def test_a_task_that_misses_its_turn_in_a_series_is_not_lost(sim, monkeypatch):
+    monkeypatch.setattr(job_module, "MAX_LOSSES", 0)
+    job = sim.submit(count=100, SECONDS=0.001, SLOW=22)
+    assert sim.wait(job).state == "succeeded"
+    assert len(sim.jobs.tasks) > len(sim.tasks(job)) == 100, "those behind the slow one were launched again"
+    assert states(sim, job) == ["succeeded"] * 100
+
+
 def test_a_lost_task_is_killed_when_its_agent_returns(sim):
     job = start(sim, SECONDS=1000)
     sim.cut_off(sim.tasks(job)[0].hostname, 40)
