@@ -73,6 +73,7 @@ class Http:
         self._tls = self._login.tls
         self._idle: dict[ClientConnection, tuple[URL, float]] = {}  # Origin and time of last use, the oldest first.
         self._idle_timer: asyncio.TimerHandle | None = None
+        self._handshakes: dict[URL, asyncio.Event] = {}  # By origin.
         self._fetches = asyncio.Semaphore(MAX_CONNECTIONS)
         self._is_closed = self._has_warned = False
 
@@ -120,7 +121,7 @@ class Http:
         origin, sent = url.origin(), {**headers, **self._authorization(url)}
         statuses: list[int] = []
         with suppress(BrokenConnectionError), ExitStack() as unless_kept:
-            connection = self._take_idle(origin) or await self._dial(url)
+            connection = self._take_idle(origin) or await self._new_connection(url)
             unless_kept.callback(connection.close)
             statuses = await connection.pipeline(url, bodies, sent, RESPONSE_SECONDS)
             if connection.is_usable:
@@ -158,7 +159,7 @@ class Http:
     ) -> AsyncIterator[ClientResponse]:
         """A request is sent once, and never again: only its caller knows whether it may be repeated."""
         origin = url.origin()
-        connection = self._take_idle(origin) or await self._dial(url)
+        connection = self._take_idle(origin) or await self._new_connection(url)
         response = None
         try:
             response = connection.send(url, body, headers, timeout)
@@ -174,11 +175,21 @@ class Http:
             else:
                 connection.close()
 
-    async def _dial(self, url: URL) -> ClientConnection:
+    async def _new_connection(self, url: URL) -> ClientConnection:
+        """A handshake outlasts a call, so whoever finds one under way waits, and then tries the idle ones again."""
         if url.scheme != "https":
             return await ClientConnection.dial(url, None)
+        if handshake := self._handshakes.get(origin := url.origin()):
+            await handshake.wait()
+            if connection := self._take_idle(origin):
+                return connection
         self._tls = self._tls or ssl.create_default_context()
-        return await ClientConnection.dial(url, self._tls)
+        handshake = self._handshakes[origin] = asyncio.Event()
+        try:
+            return await ClientConnection.dial(url, self._tls)
+        finally:
+            self._handshakes.pop(origin, None)
+            handshake.set()
 
     def _take_idle(self, origin: URL) -> ClientConnection | None:
         while connection := next((it for it in reversed(self._idle) if self._idle[it][0] == origin), None):
