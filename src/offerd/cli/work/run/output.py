@@ -13,7 +13,7 @@ from msgspec import Struct
 from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.streams import STDERR, STDOUT, write_all
 from offerd.client import Job, Operator, Sandboxes, Task
-from offerd.client.sandbox import LogSizes
+from offerd.client.sandbox import LogSizes, final_log_sizes
 from offerd.model.errors import OfferdError, UnavailableError
 
 CONCURRENT_READS = 8  # Each read holds a chunk until it is written, so this bounds memory behind a slow reader.
@@ -216,7 +216,7 @@ class OutputFollower:
     async def _copy(self, task: Task, streams: list[_Stream]) -> bool:
         """Copy what the files hold now, and say whether that was anything."""
         copied = False
-        sizes = self._sizes and await self._sizes.of(task)
+        sizes = final_log_sizes(task) or (self._sizes and await self._sizes.of(task))
         for stream, end in zip(streams, sizes or (None, None), strict=True):
             if stream.offset and end is not None and (end < stream.offset or task.ended):
                 end = None  # A size does not show whether the log is still the same.
