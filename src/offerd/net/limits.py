@@ -9,8 +9,7 @@ from functools import partial
 from offerd.net.accounts import Callback, CallerAccount, SharedPool
 from offerd.net.http import HttpError, Request, is_message
 from offerd.net.turn import DeferredFlush, WorkQueue
-from offerd.wire.sizes import MAX_BODY_BYTES as MAX_BODY_BYTES
-from offerd.wire.sizes import MAX_TASK_CALL_BYTES
+from offerd.wire.sizes import MAX_BODY_BYTES, MAX_TASK_CALL_BYTES
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_MESSAGE_BYTES = 64 << 20
