@@ -23,7 +23,7 @@ FEATURES = {
     )
 }
 LARGER = 10
-MOST_GROWTH = 1.5  # Of the CPU for each item. Below that, it may be noise.
+MOST_GROWTH = 2  # Of the CPU for each item. On a shared machine, that of the very same calls varies by half.
 IN_NAMESPACE = "--in-namespace"
 
 

@@ -100,10 +100,12 @@ async def _containers(rig: Rig, kinds: Iterable[tuple[str, dict[str, object], st
     count = rig.scaled(4)
     for words, settings, options in kinds:
         await _run(rig, ["/bin/true"], **settings)
-        with rig.step(f"run tasks {words}", LIBRARY, count):
-            await _run(rig, ["/bin/true"], count=count, **settings)
         with rig.step(f"run one task {words}", COMMAND, 1):
             await rig.command(f"run {SMALL_OPTIONS} {options} -- /bin/true")
+        with rig.step(f"run tasks {words}", LIBRARY, count):
+            await _run(rig, ["/bin/true"], count=count, **settings)
+        with rig.step(f"and one more {words}", LIBRARY, count):  # It waits until they have left its network.
+            await _run(rig, ["/bin/true"], **settings)
 
 
 async def networks(rig: Rig) -> None:
