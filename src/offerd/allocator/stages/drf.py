@@ -70,7 +70,7 @@ class DRFSorter:
 
     def is_ready(self, with_demand: int) -> bool:
         """Whether `first` would have few clients to rate. If not, they are left to `catch_up`."""
-        self._list(with_demand)
+        self._list(with_demand, may_shed=True)
         return len(self._to_rate) <= RATINGS_PER_TURN
 
     def is_discounted(self, role: Role) -> bool:
@@ -164,17 +164,17 @@ class DRFSorter:
         self._rescale()
         if self._roles.reshaped:
             self._update_reshaped_roles()
-        self._list(with_demand)
+        self._list(with_demand, may_shed=not self.is_large)  # A large sorter sheds where it can pause, in `is_ready`.
         if self._to_rate:
             self._mark_changed()
         if self._roles.root.stale:
             self._fullness = None
             self._rate_children(self._roles.root)
 
-    def _list(self, with_demand: int) -> None:
-        # Flat clients stay listed when they have no demand, until skipping them has cost more than to remove them.
+    def _list(self, with_demand: int, may_shed: bool) -> None:
+        # Flat clients stay listed when they have no demand, until skipping them has cost more than to shed them.
         listed = with_demand | self.listed & self.flat
-        skipped = self._skipped
+        skipped = self._skipped if may_shed else 0
         if skipped > SKIPS_PER_RATING and skipped > SKIPS_PER_RATING * (listed ^ with_demand).bit_count():
             listed, self._skipped = with_demand, 0
         if listed != self.listed:
