@@ -157,6 +157,11 @@ def test_newer_supervisor_is_refused(machine, monkeypatch):
 
 def test_supervisor_loads_no_module_that_slows_each_fork():
     """`subprocess` loads `threading`, whose hook then runs in every child."""
-    program = "import sys; sys.path.append(sys.argv[1]); import offerd.runtime.supervisor.startup; print(*sys.modules)"
+    program = """
+import ctypes, sys
+needed = set(sys.modules)  # From Python 3.14 on, `ctypes` itself loads `threading`.
+sys.path.append(sys.argv[1])
+import offerd.runtime.supervisor.startup
+print(*sys.modules.keys() - needed)"""
     command = [sys.executable, "-IS", "-c", program, Path(protocol.__file__).parents[3]]
     assert not {"threading", "asyncio", "random"} & set(subprocess.check_output(command, text=True).split())

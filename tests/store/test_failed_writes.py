@@ -34,7 +34,7 @@ def backup(folder, done):
     done.append(1)
 
 top, work, call, failing = Path(sys.argv[1]), globals()[sys.argv[2]], sys.argv[3], int(sys.argv[4])
-spare = os.memfd_create("spare")
+spare = os.open(top, os.O_TMPFILE | os.O_WRONLY)
 harmless = {"pwrite64": lambda: os.pwrite(spare, b"", 0), "write": lambda: os.write(spare, b"")}.get(call)
 for folder in top.iterdir():
     if not os.fork():

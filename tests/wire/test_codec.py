@@ -71,7 +71,7 @@ def test_recursive_type():
         (b'{"kill": {"task_id": {"value": 5}}}', "kill.task_id.value"),
         (b'{"kill": {"task_id": {"value": "\xff"}}}', "utf-8"),
         (b'{"request": {"requests": [{"count": -1}]}}', "range"),
-        (b'{"x":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested"),
+        (b'{"x":' + b"[" * 1_000_000 + b"]" * 1_000_000 + b"}", "nested"),
     ],
     ids=lambda value: value[:20],
 )

@@ -8,6 +8,7 @@ import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from types import FrameType
 
 from offerd.model.errors import InvariantError
@@ -34,7 +35,7 @@ def main() -> int:
 def _run_many(seeds: range, kind: str, fault_seconds: float, jobs: int) -> int:
     began, steps, failed = time.monotonic(), 0, []
     run = partial(_run_with_cpu_limit, kind=kind, fault_seconds=fault_seconds)
-    with ProcessPoolExecutor(jobs) as pool:
+    with ProcessPoolExecutor(jobs, get_context("fork")) as pool:  # A fresh worker cannot import a package's `__main__`.
         for result in pool.map(run, seeds, chunksize=SEEDS_PER_BATCH):
             steps += result.steps
             if result.failure:

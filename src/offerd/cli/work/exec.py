@@ -66,8 +66,9 @@ async def _run(operator: Operator, options: argparse.Namespace) -> int:
     async with AgentHttp(operator.login) as http:
         session = ContainerSession(http, task)
         async with session.run(options.command, own | dict(options.env), window) as output:
+            interrupts = Interrupts()  # Before any output is shown, which a signal may answer at once.
             with stdin.inputs(reads=options.interactive, has_window=options.tty) as inputs:
-                given_up = await race(show(output), _feed(session, inputs), _pass_on_signals(session))
+                given_up = await race(show(output), _feed(session, inputs), _pass_on_signals(session, interrupts))
         if given_up:
             return 128 + given_up
         code = os.waitstatus_to_exitcode(await session.wait())
@@ -79,9 +80,8 @@ async def _feed(session: ContainerSession, inputs: stdin.Inputs) -> None:
     await asyncio.Event().wait()  # An agent may stop taking input before it has sent the last output.
 
 
-async def _pass_on_signals(session: ContainerSession) -> signal.Signals:
+async def _pass_on_signals(session: ContainerSession, interrupts: Interrupts) -> signal.Signals:
     """Send the first signal to the command. The second ends the session, which kills the command."""
-    interrupts = Interrupts()
 
     async def pass_on(number: int) -> signal.Signals:
         with contextlib.suppress(OfferdError):  # The command may just have ended.

@@ -68,7 +68,8 @@ def created(name: str) -> Iterator[Keeper]:
         with entered(None):
             _set_up_loopback()
             argv = ["sh", "-c", _KEEPER_SCRIPT, "offerd-network", name]
-            pid = os.posix_spawn("/bin/sh", argv, {}, file_actions=streams, setsid=True)
+            # In a group of its own, it outlives a kill of the agent's. Not every build of Python has `setsid` here.
+            pid = os.posix_spawn("/bin/sh", argv, {}, file_actions=streams, setpgroup=0)
         keeper = Keeper(pid, procfs.birth(pid))
         try:
             yield keeper

@@ -57,8 +57,9 @@ def _start_holder() -> int:
         with contextlib.suppress(OSError):
             python = os.path.realpath(sys.executable)
             os.chdir(Path(__file__).with_name("output"))
+            os.setsid()  # The Pythons of conda-forge and uv refuse `posix_spawn`'s own option for this.
             streams = [(os.POSIX_SPAWN_DUP2, reader, 0)]
-            os.posix_spawn(python, [python, "-IS", "holder.py"], os.environ, file_actions=streams, setsid=True)
+            os.posix_spawn(python, [python, "-IS", "holder.py"], os.environ, file_actions=streams)
         os._exit(0)
     os.waitpid(child, 0)
     os.close(reader)
