@@ -49,7 +49,9 @@ def test_only_a_cgroup_that_is_as_good_as_new_is_passed_on(machine, monkeypatch,
     machine.require("memory", "pids")
     monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
     began = time.monotonic()
-    first, _, third = keys = series(machine, script, "true", "cat /proc/self/cgroup", report_delay=0.01)
+    first, _, third = keys = series(machine, f"{WAIT}; {script}", "true", "cat /proc/self/cgroup", report_delay=0.01)
+    machine.run("true")  # The supervisor has the whole series before its first process ends.
+    (machine.sandbox(first) / "go").touch()
     assert endings(machine, keys) == [0, 0, 0]
     if not is_passed_on or time.monotonic() < began + MAX_AGE_SECONDS:
         assert (first if is_passed_on else third) in machine.read(third)

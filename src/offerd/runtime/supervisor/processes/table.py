@@ -82,6 +82,8 @@ class ProcessTable:
         else:
             earlier.successor = process
             process.set_timer(self._loop.call_later(plan.turn[1], partial(self._drop, process)))
+            if earlier.stage in (Stage.STARTING, Stage.RUNNING) and not earlier.awaits_turn:
+                self._begin_early(process)
 
     def signal(self, key: str, number: int) -> None:
         if not (process := self.live.get(key)):
