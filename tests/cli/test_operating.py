@@ -82,9 +82,10 @@ def test_a_name_stays_text(offerd):
 
 
 def test_agents_and_frameworks(offerd, shared):
+    version = "-" if shared.is_mesos else __version__
     assert offerd("agents").rows == [
-        ["node-one.localhost", shared.one.id, "active", "2/4", "3G/4G", "0/4G", "2", __version__, "rack:r1;level:3"],
-        ["node-two.localhost", shared.two.id, "active", "0/3", "0/2G", "0/4G", "0", __version__, "-"],
+        ["node-one.localhost", shared.one.id, "active", "2/4", "3G/4G", "0/4G", "2", version, "rack:r1;level:3"],
+        ["node-two.localhost", shared.two.id, "active", "0/3", "0/2G", "0/4G", "0", version, "-"],
     ]
     assert offerd("agents -q --search rack:r1").out == shared.one.id + "\n"
     assert offerd("agents", shared.two.id).rows[-1] == ["db", "cpus:1", "-"]
