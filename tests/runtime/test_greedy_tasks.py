@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.waiting import becomes
 from offerd.runtime.supervisor.system import procfs
 
 from .machine import needs_root, shell
@@ -135,6 +136,7 @@ def at_most_pids(count):
         yield cgroup
     finally:
         (parent / "cgroup.procs").write_text("0")
+        becomes((cgroup / "cgroup.procs").read_text, "")  # The holder exits a moment after the supervisor.
         cgroup.rmdir()
 
 
