@@ -113,8 +113,6 @@ class LogSizes:
 
     async def of(self, task: Task) -> Sizes:
         """The sizes of the task's logs at some moment after this call."""
-        if sizes := final_log_sizes(task):
-            return sizes
         url = self._sandboxes.url_of(task)
         if url in self._unable:
             return None
