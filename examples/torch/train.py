@@ -1,6 +1,7 @@
 """Fits a line with torch.distributed. After a restart of its gang, it goes on from its last checkpoint.
 
-offerd submit --gang --torch --count 2 --retries 3 --mem 1G --upload . -- python3 train.py /shared/model.pt
+offerd submit --gang --torch --count 2 --retries 3 --mem 1G --upload . --requirements requirements.txt \\
+    -- python3 train.py /shared/model.pt
 """
 
 import argparse
