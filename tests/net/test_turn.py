@@ -49,23 +49,10 @@ async def what_may_wait_leaves_once_the_loop_is_idle(turn, peer, _):
     assert await peer.next_heard() == b"last"
 
 
-async def only_a_turns_first_output_is_hurried(turn, peer, other):
-    peer.write(b"first")
-    turn.hurry()
-    assert peer.heard() == b"first"
-    other.write(b"second")
-    peer.write(b"third")
-    turn.hurry()
-    assert (other.heard(), peer.heard()) == (b"", b"")
-    await asyncio.sleep(0)
-    assert (other.heard(), peer.heard()) == (b"second", b"third")
-
-
 async def a_silenced_turn_sends_neither(turn, peer, other):
-    peer.write(b"hurried")
+    peer.write(b"due")
     other.write(b"held", may_wait=True)
     turn.silence()
-    turn.hurry()
     await asyncio.sleep(0.02)
     assert (peer.heard(), other.heard()) == (b"", b"")
 
@@ -75,7 +62,6 @@ async def a_silenced_turn_sends_neither(turn, peer, other):
     [
         what_may_wait_leaves_in_order_with_the_next_write,
         what_may_wait_leaves_once_the_loop_is_idle,
-        only_a_turns_first_output_is_hurried,
         a_silenced_turn_sends_neither,
     ],
 )

@@ -1,7 +1,7 @@
 import json
 from types import SimpleNamespace
 
-from offerd.master.views.paged.overview import SAMPLE_SECONDS, SAMPLES_KEPT, UsageHistory
+from offerd.master.views.paged.timeline import SAMPLE_SECONDS, SAMPLES_KEPT, Timeline
 
 DAY = 86_400
 
@@ -14,7 +14,7 @@ def test_an_hour_is_kept_in_full_and_a_day_as_means():
         return SimpleNamespace(total={"cpus": 4000}, offered={}, used={"cpus": 3000 if now[0] % 10 else 1000})
 
     clock = SimpleNamespace(time=lambda: now[0], call_later=lambda *timer: timers.append(timer))
-    history = UsageHistory(SimpleNamespace(clock=clock, allocator=SimpleNamespace(totals=totals), frameworks={}))
+    history = Timeline(SimpleNamespace(clock=clock, allocator=SimpleNamespace(totals=totals), frameworks={}))
     while now[0] < 2 * DAY:
         delay, ring = timers.pop()
         now[0] += delay

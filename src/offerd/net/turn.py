@@ -46,11 +46,6 @@ class Turn:
         if not self._armed:
             self._arm()
 
-    def hurry(self) -> None:
-        """Write now if only one peer has output, as at a daemon that was idle. At a busy one, writes go together."""
-        if len(self._filled) == 1:
-            self._filled[0].flush()
-
     def _arm(self) -> None:
         self._armed = True
         self.loop.call_soon(self._end)
@@ -63,7 +58,7 @@ class Turn:
             except Exception as error:
                 self.loop.call_exception_handler({"message": "deferred work failed", "exception": error})
         filled, self._filled = self._filled, []
-        for outbox in reversed(filled):  # Offers are made last, and free resources wait for them.
+        for outbox in filled:
             try:
                 outbox.flush()
             except Exception as error:  # An escape would leave the turn armed, and stop all later writes.
@@ -88,7 +83,7 @@ class Outbox:
         self.limit = self.stall_limit = MAX_BACKLOG_BYTES  # `stall_limit` is for a peer that reads nothing.
         self._size = self._written = self._read = 0
         self._excess = 0  # An agent's report may be larger than the limit, which then grows by as much.
-        self._read_at = 0.0
+        self._read_at = 0.0  # When the peer was first seen to have read `_read` bytes.
 
     @property
     def backlog(self) -> int:
@@ -106,14 +101,13 @@ class Outbox:
             reset(self._transport)
 
     def write(self, data: bytes, may_wait: bool = False) -> None:
-        """What `may_wait` leaves with the next write, if that comes before the event loop is idle."""
-        if self._is_due:
-            pass
-        elif may_wait:
-            self._turn.when_idle.add(self.flush)
-        else:
-            self._is_due = True
-            self._turn.flush_later(self)
+        """Data that `may_wait` is sent with this peer's next write, or else once the event loop is idle."""
+        if not self._is_due:
+            if may_wait:
+                self._turn.when_idle.add(self.flush)
+            else:
+                self._is_due = True
+                self._turn.flush_later(self)
         self._pending.append(data)
         self._size += len(data)
 

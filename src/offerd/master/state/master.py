@@ -41,7 +41,7 @@ class MasterServices:
     draw: Callable[[], float]  # A random number from 0 to 1.
     halt: Callable[[OfferdError], None]
     collect_young_garbage: Callable[[], object] = lambda: None  # A large snapshot picks the moment for this.
-    identity_of: Callable[[str], str | None] = lambda pid: None  # The own identity that an agent has proved.
+    identity_of: Callable[[str], str | None] = lambda pid: None  # The identity that the agent at a pid has proved.
     backlog_clock: Clock | None = None  # Measures the slices of long work, if `clock` should not.
 
 

@@ -246,7 +246,7 @@ class Meter:
     role: str
     quantities: Quantities
     count: int = 0
-    seconds: float = 0.0  # Add `count` times the time since the last reading, to get for how long they have run in it.
+    seconds: float = 0.0  # Their run time since the last reading is this, plus `count` times the time since then.
 
 
 class Task(msgspec.Struct, eq=False):

@@ -2,5 +2,5 @@
 
 `records` is their schema, and imports no protobuf. `query` is what a reader may ask of a listing. `from_messages` makes
 records from protobuf messages, and `reservations` from an agent's resources. The client answers the same queries itself
-when the master is Apache Mesos.
+when the master is Apache Mesos. `jobs` has the records of the jobs framework.
 """

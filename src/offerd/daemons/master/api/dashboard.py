@@ -1,7 +1,6 @@
 """The dashboard's page and files, and the paged lists under /offerd/ that it and the command line read."""
 
 import hashlib
-import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib.resources import files
@@ -11,21 +10,20 @@ import msgspec
 
 import offerd
 from offerd.daemons.master.access import MasterAccess
-from offerd.daemons.master.api.operator import when_durable
+from offerd.daemons.master.api.handling import PRIVATE, READS, query_by_id, when_durable
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.master.views.paged import agents, frameworks, tasks, waiting
-from offerd.master.views.paged.overview import UsageHistory, overview
+from offerd.master.views.paged.overview import overview
 from offerd.master.views.paged.roles import roles
+from offerd.master.views.paged.timeline import Timeline
 from offerd.master.views.usage import usage, usage_csv
+from offerd.model import parsers
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.listings.query import Query
 from offerd.net.http import Answer, Request, Response
 from offerd.wire.codec import JSON
-
-READS = ("GET", "HEAD", "OPTIONS")  # HAProxy checks health with `OPTIONS /`.
-PRIVATE = {"Cache-Control": "no-store", "Cross-Origin-Resource-Policy": "same-origin"}
 
 Read: TypeAlias = Callable[[Master, dict[str, str]], object]
 
@@ -48,10 +46,10 @@ _HEADERS = {"X-Frame-Options": "DENY", "Referrer-Policy": "same-origin", "Cache-
 
 
 def add_dashboard(master: Master, shell: Shell, flags: MasterFlags, access: MasterAccess) -> None:
-    history, about = UsageHistory(master), {"cluster": flags.cluster, "version": offerd.__version__}
+    timeline, about = Timeline(master), {"cluster": flags.cluster, "version": offerd.__version__}
     reads: dict[str, Read] = {
         "overview": lambda master, fields: overview(master, about),
-        "history": lambda master, fields: history.since(_seconds(fields.get("seconds", "3600"))),
+        "history": lambda master, fields: timeline.since(_seconds(fields.get("seconds", "3600"))),
         "tasks": lambda master, fields: tasks.tasks(master, Query.of(fields)),
         "task": lambda master, fields: tasks.task(master, query_by_id(fields)),
         "agents": lambda master, fields: agents.agents(master, Query.of(fields)),
@@ -77,12 +75,6 @@ def add_dashboard(master: Master, shell: Shell, flags: MasterFlags, access: Mast
     shell.router.add(FILES_PATH, partial(_file, images), READS)
 
 
-def query_by_id(fields: dict[str, str]) -> Query:
-    if not fields.get("id"):
-        raise InvalidError("Missing 'id' query parameter")
-    return Query.of(fields)
-
-
 def _answer(
     master: Master, shell: Shell, access: MasterAccess, read: Read, request: Request, kind: str = JSON.value
 ) -> Answer:
@@ -93,12 +85,9 @@ def _answer(
 
 def _seconds(text: str) -> float:
     try:
-        seconds = float(text)
+        return parsers.number()(text)
     except ValueError:
-        seconds = math.nan
-    if not seconds >= 0:
-        raise InvalidError(f"'seconds' must be a number from 0 up, and not {text!r}")
-    return seconds
+        raise InvalidError(f"'seconds' must be a number from 0 up, and not {text!r}") from None
 
 
 def _page(images: str, request: Request) -> Response:

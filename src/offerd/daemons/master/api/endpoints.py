@@ -9,7 +9,8 @@ from google.protobuf.message import Message
 
 from offerd.daemons.common_routes import VERSION_JSON, legacy_json, metrics_json
 from offerd.daemons.master.access import MasterAccess
-from offerd.daemons.master.api.operator import operate, refuse_file, run_command, when_durable
+from offerd.daemons.master.api.handling import when_durable
+from offerd.daemons.master.api.operator import operate, refuse_file, run_command
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.long_calls import LongCalls
 from offerd.daemons.prometheus import scrape

@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from offerd.daemons.audit import describe
-from offerd.daemons.master.api.dashboard import PRIVATE
-from offerd.daemons.master.api.operator import when_durable
-from offerd.daemons.master.api.users import decode_body
+from offerd.daemons.master.api.handling import decode_body, private_json, when_durable
 from offerd.daemons.shell import Shell
 from offerd.master.agents.identities import remove_agents_of
 from offerd.master.state.master import Master
@@ -23,10 +21,9 @@ from offerd.model.access.agent_logins import Application, Invitation, Invited, J
 from offerd.model.access.users import AGENT_PREFIX, SECRET_BYTES, Login, User, UserKind, digest_of
 from offerd.model.errors import ConflictError, ForbiddenError, InvalidError
 from offerd.model.services import address_of, host_of
-from offerd.net.http import Answer, Request, Response
+from offerd.net.http import Answer, Request
 from offerd.net.server.router import POST
 from offerd.net.tls import hosts_in
-from offerd.wire.codec import JSON
 
 if TYPE_CHECKING:
     from offerd.net.auth.certificates import Authority
@@ -111,7 +108,7 @@ class AgentIdentities:
         return self._authority
 
     def _answer(self, value: object) -> Answer:
-        return when_durable(self._shell, Response(200, msgspec.json.encode(value), JSON.value, PRIVATE))
+        return when_durable(self._shell, private_json(value))
 
 
 def _digest(secret: str, hosts: list[str]) -> bytes:

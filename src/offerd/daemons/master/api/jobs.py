@@ -7,7 +7,7 @@ import msgspec
 
 from offerd.daemons.audit import describe
 from offerd.daemons.master.access import MasterAccess
-from offerd.daemons.master.api.dashboard import PRIVATE
+from offerd.daemons.master.api.handling import PRIVATE
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.jobs.channel import Config
 from offerd.daemons.master.jobs.process import JobsProcess

@@ -1,14 +1,13 @@
 """The master's v1 operator API. Each call is one row in one of the tables below, and has a rule in `access.CALLS`."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any, NoReturn, TypeVar
 
 from offerd.daemons import common_routes as common
 from offerd.daemons.master.access import MasterAccess
+from offerd.daemons.master.api.handling import when_durable
 from offerd.daemons.master.long_calls import LongCalls, outcome
 from offerd.daemons.shell import Shell
 from offerd.master import roles
@@ -25,7 +24,6 @@ from offerd.model.access.users import Login
 from offerd.model.errors import NotFoundError, UnsupportedError
 from offerd.model.services import EventStream
 from offerd.net import http
-from offerd.net.server.bodies import slices
 from offerd.net.server.calls import accepted_encoding, parse_call, payload_of, reply, sent_encoding, type_name
 from offerd.net.server.event_streams import RecordStream
 from offerd.wire.codec import STEP_BYTES, Encoding
@@ -209,15 +207,3 @@ def run_command(
 
     submitted = calls.submit(_OPERATORS, without_result(steps), len(request.body)) if steps else None
     return answer()
-
-
-async def when_durable(shell: Shell, response: http.Response = http.OK) -> http.Response:
-    """Return the response once the registry is durable, so that no answer shows what a crash could undo."""
-    if not isinstance(response.body, bytes):
-        # A large answer takes its snapshot just before its first bytes, and the wait must come after that.
-        rest = slices(response.body)
-        while (first := next(rest)) == (b"", False):
-            await asyncio.sleep(0)
-        response = replace(response, body=chain([first[0]], (piece for piece, _ in rest)))
-    await shell.store.durable()
-    return response

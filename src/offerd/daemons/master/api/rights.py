@@ -7,16 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from offerd.daemons.master.access import ROUTES, MasterAccess
-from offerd.daemons.master.api.dashboard import PRIVATE, READS
+from offerd.daemons.master.api.handling import READS, private_json
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.net.callers import Caller, Realm
 from offerd.net.http import HttpError, Request, Response, parameter
-from offerd.wire.codec import JSON
 
 # For each action that is an operator call: the call, and its fields for the object that `on` names.
 _CALLS: dict[str, tuple[str, Callable[[str], dict[str, Any]]]] = {
@@ -41,7 +38,7 @@ def _answer(master: Master, access: MasterAccess, request: Request) -> Response:
         is_allowed = True
     except (ForbiddenError, HttpError):
         is_allowed = False
-    return Response(200, msgspec.json.encode({"allowed": is_allowed}), JSON.value, PRIVATE)
+    return private_json({"allowed": is_allowed})
 
 
 def _require(master: Master, access: MasterAccess, caller: Caller, action: str, subject: str) -> None:

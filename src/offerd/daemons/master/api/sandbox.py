@@ -15,11 +15,9 @@ from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote
 
-import msgspec
-
 from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.api.agent_client import MAX_ANSWER_BYTES, AgentClient
-from offerd.daemons.master.api.dashboard import PRIVATE, query_by_id
+from offerd.daemons.master.api.handling import PRIVATE, private_json, query_by_id
 from offerd.daemons.master.api.vouching import Vouching
 from offerd.daemons.master.long_calls import LongCalls, outcome
 from offerd.daemons.prometheus import CONTENT_TYPE
@@ -37,7 +35,7 @@ from offerd.model.tasks import TERMINAL_TASK_STATES, container_of, sandbox_of
 from offerd.net.callers import Caller
 from offerd.net.http import Request, Response, Takeover, chunk
 from offerd.wire import ids
-from offerd.wire.codec import JSON, mend_text
+from offerd.wire.codec import mend_text
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 from offerd.wire.proto.agent_pb2 import Response as AgentResponse
@@ -253,7 +251,7 @@ def _measured(it: ResourceStatistics) -> Json:
 
 
 def _json(value: object) -> Response:
-    return Response(200, msgspec.json.encode(value), JSON.value, _INERT)
+    return private_json(value, _INERT)
 
 
 def _login(caller: Caller, form: dict[str, str], token: str | None) -> dict[str, str]:

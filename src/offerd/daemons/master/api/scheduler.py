@@ -49,9 +49,7 @@ class SchedulerApi:
         outcome = self._begin(request, _read_call(sent_encoding(request).check(Call, request.body)))
         if isinstance(outcome, Response):
             return outcome
-        submitted = self._calls.submit(sender, outcome, len(request.body))
-        self._turn.hurry()  # A launch need not wait for the 202, and for the next round of offers.
-        return self._answer(submitted)
+        return self._answer(self._calls.submit(sender, outcome, len(request.body)))
 
     def _answer(self, outcome: Outcome) -> Answer:
         if isinstance(outcome, asyncio.Future):
@@ -118,7 +116,7 @@ class SchedulerApi:
                 except (OfferdError, WireError) as error:
                     fail(answer, error)
 
-        yield from ()
+        yield from ()  # As steps, this runs only after the caller's earlier calls.
         throttle.submit(submit, len(request.body))
         return answer
 

@@ -13,9 +13,7 @@ import msgspec
 
 from offerd.daemons.audit import describe
 from offerd.daemons.master.access import MasterAccess
-from offerd.daemons.master.api.dashboard import PRIVATE, READS
-from offerd.daemons.master.api.operator import when_durable
-from offerd.daemons.master.api.users import decode_body
+from offerd.daemons.master.api.handling import READS, decode_body, private_json, when_durable
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.model.access.users import digest_of
@@ -24,7 +22,6 @@ from offerd.net.auth.sessions import Session, cookie_name, cookie_secret, page_k
 from offerd.net.callers import Realm
 from offerd.net.http import Answer, Request, Response
 from offerd.net.server.router import POST
-from offerd.wire.codec import JSON
 
 TABLE = "sessions"
 SESSION_SECONDS = 24 * 3600
@@ -83,7 +80,7 @@ class SessionApi:
             if caller.session and standbys:
                 key = page_key(request.headers, request.target) or b""
                 answer["ticket"] = (key + b"." + ticket_of(cookie_secret(request.headers))).decode()
-        return Response(200, msgspec.json.encode(answer), JSON.value, PRIVATE)
+        return private_json(answer)
 
     def _sign_in(self, request: Request) -> Answer:
         given, evaluator = decode_body(request, _Credentials), self._access.evaluator
@@ -133,8 +130,7 @@ class SessionApi:
         # The page's origin also tells of TLS that ends at a proxy.
         if request.transport.get_extra_info("ssl_object") or request.headers.get(b"origin", b"").startswith(b"https:"):
             cookie += "; Secure"
-        headers = PRIVATE | {"Set-Cookie": cookie}
-        return when_durable(self._shell, Response(200, msgspec.json.encode(body), JSON.value, headers))
+        return when_durable(self._shell, private_json(body, {"Set-Cookie": cookie}))
 
 
 @cache

@@ -3,13 +3,12 @@
 import secrets
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from offerd.daemons.master.access import MasterAccess
-from offerd.daemons.master.api.dashboard import PRIVATE, READS
-from offerd.daemons.master.api.operator import when_durable
+from offerd.daemons.master.api.handling import PRIVATE, READS, decode_body, when_durable
 from offerd.daemons.shell import Shell
 from offerd.master import users
 from offerd.master.state.master import Master
@@ -21,10 +20,6 @@ from offerd.net.server.router import POST
 from offerd.wire.codec import JSON
 from offerd.wire.json.pieces import json_list, json_object
 from offerd.wire.steps import Pieces
-
-MAX_BODY_BYTES = 64 << 10
-
-T = TypeVar("T")
 
 
 class _Change(msgspec.Struct, forbid_unknown_fields=True):
@@ -105,12 +100,3 @@ class UsersApi:
 def _refuse_own(caller: Caller, name: str, action: str) -> None:
     if caller.principal == name:
         raise ConflictError(f"You cannot {action}, since that could leave nobody in charge. Ask another administrator")
-
-
-def decode_body(request: Request, kind: type[T]) -> T:
-    if len(request.body) > MAX_BODY_BYTES:
-        raise InvalidError(f"The request may have at most {MAX_BODY_BYTES} bytes")
-    try:
-        return msgspec.json.decode(request.body, type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InvalidError(f"Cannot read the request's JSON: {error}") from None

@@ -2,9 +2,7 @@
 
 import weakref
 
-import msgspec
-
-from offerd.daemons.master.api.dashboard import PRIVATE, READS
+from offerd.daemons.master.api.handling import READS, private_json
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent
@@ -17,7 +15,6 @@ from offerd.net.callers import Caller, Realm
 from offerd.net.http import Request, Response, parameter
 from offerd.net.libprocess.link import Link, MessageHandler
 from offerd.wire import ids
-from offerd.wire.codec import JSON
 from offerd.wire.proto.internal_pb2 import TokenKeyMessage
 
 
@@ -25,7 +22,7 @@ class Vouching:
     def __init__(self, master: Master, shell: Shell) -> None:
         self._master, self._shell, self._transport = master, shell, shell.transport
         self._signer = TokenSigner() if master.evaluator.credentials else None
-        self._told: weakref.WeakKeyDictionary[Link, str] = weakref.WeakKeyDictionary()  # The agents' pids.
+        self._told: weakref.WeakKeyDictionary[Link, str] = weakref.WeakKeyDictionary()  # The pid at each link.
         self._all_versions = b""  # The encoded message for an agent that registers, until a user changes.
         master.user_watchers.append(self._on_change)
 
@@ -81,7 +78,7 @@ class Vouching:
             is_shared = agent.id not in self._master.registry.agent_owners
             is_user = caller.principal in self._master.evaluator.logins
             answer = AgentLogin(self.own_token(caller, agent), may_send_secret=is_shared and not is_user)
-        return Response(200, msgspec.json.encode(answer), JSON.value, PRIVATE)
+        return private_json(answer)
 
     def _on_change(self, login: Login) -> None:
         if self._signer and _may_have_void_tokens(login):

@@ -12,7 +12,7 @@ import msgspec
 import structlog
 
 from offerd.daemons.master.api.agent_client import BAD_GATEWAY, AgentClient
-from offerd.daemons.master.api.users import decode_body
+from offerd.daemons.master.api.handling import decode_body
 from offerd.daemons.master.uploads.files import NAME_PATTERN, StoredUpload, UploadFiles
 from offerd.daemons.shell import Shell
 from offerd.model.errors import ConflictError, NotFoundError, OfferdError

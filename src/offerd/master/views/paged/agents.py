@@ -172,11 +172,8 @@ def _has_work_of(entry: _Entry, framework_ids: set[bytes], query: Query) -> bool
     """Whether the query's user has tasks on the agent, or had when it was lost. `framework_ids` are hers."""
     if entry.record and any(framework_id in framework_ids for framework_id, _ in entry.record.tasks):
         return True
-    return (
-        any(query.has_user(it.framework.principal, it.framework.user) for it in entry.loss.work)
-        if entry.loss
-        else False
-    )
+    lost_work = entry.loss.work if entry.loss else ()
+    return any(query.has_user(it.framework.principal, it.framework.user) for it in lost_work)
 
 
 def _state(record: Agent) -> str:
