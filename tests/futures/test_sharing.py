@@ -137,18 +137,10 @@ def test_misuse_is_refused(master, pool):
         other.share(ARRAY)
 
 
-@pytest.mark.parametrize("size", [(2 << 20) - 1, 2 << 20, (4 << 20) + 1])
-def test_a_file_around_the_size_of_a_huge_page_has_its_content_and_no_other_mapping(size):
-    content, before = os.urandom(size), files_of(os.getpid())
-    with os.fdopen(remote.sealed_file([content[:5], content[5:]], size), "rb") as file:
-        assert remote.view_of(file.fileno()).tobytes() == content
-    assert files_of(os.getpid()) <= before
-
-
 def test_a_file_is_lent_only_between_those_who_know_the_secrets(monkeypatch):
     monkeypatch.setattr(remote, "BORROW_SECONDS", 0.2)
     server, key = remote.FileServer(), bytes(remote.KEY_BYTES)
-    server.files[key] = remote.sealed_file([b"private"], 7)
+    server.files[key] = remote.sealed_file([b"private"])
     address, password, proof = server.access
 
     def get(*access):

@@ -77,7 +77,7 @@ def write_value(value: object, owner: object, cache: bool) -> tuple[Shared, int 
         pieces += bytes(start - size), buffer
         spans.append((start, size := start + len(buffer)))
     try:
-        file = sealed_file(pieces, size)
+        file = sealed_file(pieces)
     except OSError as error:
         if error.errno == errno.EMFILE:
             error.add_note("Each shared value is an open file. Share several in one list, or raise `ulimit -n`.")

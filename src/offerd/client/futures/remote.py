@@ -51,7 +51,6 @@ ONE_WRITE_BYTES = 1 << 16
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
 # Linux's numbers. The Pythons of conda-forge and uv lack these names, and `os.memfd_create`.
 _CLOEXEC_AND_SEALABLE, _ADD_SEALS, _NO_SHRINK_GROW_OR_WRITE = 1 | 2, 1033, 2 | 4 | 8
-_MAP_FIXED, _MADV_COLLAPSE, _HUGE_PAGE_BYTES = 0x10, 25, 2 << 20
 
 Message = tuple[int, bytes]
 Access = tuple[bytes, bytes, bytes]  # A `FileServer`'s address, its askers' secret, and its own.
@@ -71,15 +70,13 @@ def machine() -> str:
         return os.urandom(KEY_BYTES).hex()
 
 
-def sealed_file(pieces: Iterable[bytes | memoryview], size: int) -> int:
+def sealed_file(pieces: Iterable[bytes | memoryview]) -> int:
     """A file in memory that nobody can change. It has no path, so it goes with the last process that has it open."""
     import ctypes  # Here, since a worker that receives no value needs neither its time nor its library.
 
     if (file := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"offerd-shared", _CLOEXEC_AND_SEALABLE))) < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
     try:
-        if size >= _HUGE_PAGE_BYTES:
-            _ask_for_huge_pages(file, size - size % _HUGE_PAGE_BYTES)
         with open(file, "wb", closefd=False) as output:
             output.writelines(pieces)
         fcntl.fcntl(file, _ADD_SEALS, _NO_SHRINK_GROW_OR_WRITE)
@@ -87,23 +84,6 @@ def sealed_file(pieces: Iterable[bytes | memoryview], size: int) -> int:
         os.close(file)
         raise
     return file
-
-
-def _ask_for_huge_pages(file: int, size: int) -> None:
-    """Small pages take three times as long to fill and to free. Linux refuses before 6.1, which does no harm.
-
-    It collapses only a range that has a page already, and only through a mapping that is aligned.
-    """
-    import ctypes
-
-    os.ftruncate(file, size)
-    for start in range(0, size, _HUGE_PAGE_BYTES):
-        os.pwrite(file, b"\0", start)
-    with mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE) as room:  # Closing it unmaps the file too.
-        libc, address = ctypes.CDLL(None), ctypes.addressof(ctypes.c_char.from_buffer(room))
-        span = ctypes.c_void_p(address + -address % _HUGE_PAGE_BYTES), ctypes.c_size_t(size)
-        libc.mmap(*span, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, file, ctypes.c_long(0))
-        libc.madvise(*span, _MADV_COLLAPSE)
 
 
 def view_of(file: int) -> memoryview:
@@ -332,7 +312,7 @@ class _CallServer:
             self._send(*shared_values.add(key, next((it for it in files if it is not None), None)))
         elif kind == RECEIVE:
             pieces = (self._read(min(PIECE_BYTES, size - start)) for start in range(0, size, PIECE_BYTES))
-            self._send(*shared_values.add(key, sealed_file(pieces, size)))
+            self._send(*shared_values.add(key, sealed_file(pieces)))
         else:
             shared_values.drop(key)
 
