@@ -33,13 +33,18 @@ def backup(folder, done):
     write_backup(folder / "x.backup", {"new": {b"key": os.urandom(20_000)}})
     done.append(1)
 
-top, work, call, failing = Path(sys.argv[1]), globals()[sys.argv[2]], sys.argv[3], int(sys.argv[4])
+top, work, calls, failing = Path(sys.argv[1]), globals()[sys.argv[2]], sys.argv[3], int(sys.argv[4])
 spare = os.open(top, os.O_TMPFILE | os.O_WRONLY)
-harmless = {"pwrite64": lambda: os.pwrite(spare, b"", 0), "write": lambda: os.write(spare, b"")}.get(call)
+harmless = {
+    "pwrite64": lambda: os.pwrite(spare, b"", 0),
+    "write": lambda: os.write(spare, b""),
+    "fsync": lambda: os.fsync(spare),
+    "fdatasync": lambda: os.fdatasync(spare),
+}
 for folder in top.iterdir():
     if not os.fork():
-        for _ in range(failing - int(folder.name)):
-            harmless() if harmless else getattr(os, call)(spare)
+        for call in calls.split(",") * (failing - int(folder.name)):
+            harmless[call]()
         done = [0]
         try:
             work(folder, done)
@@ -48,8 +53,9 @@ for folder in top.iterdir():
         os._exit(20 + done[-1])
     print(folder.name, os.waitstatus_to_exitcode(os.wait()[1]))
 """
-ATTEMPTS = {"pwrite64": 60, "fdatasync": 14, "fsync": 3, "write": 3}
-FAILING = 100
+SYNCS = "fdatasync,fsync"  # SQLite uses one of the two, and which depends on how it was built.
+ATTEMPTS = {"pwrite64": 60, SYNCS: 14, "fsync": 3, "write": 3}
+PARENT_CALLS = 20  # The parent makes fewer than this, so none of its own fails.
 
 
 def outcomes(top, work, call, error, prepare=lambda folder: None):
@@ -57,8 +63,9 @@ def outcomes(top, work, call, error, prepare=lambda folder: None):
     for number in range(1, ATTEMPTS[call] + 1):
         (top / str(number)).mkdir()
         prepare(top / str(number))
-    strace = ["strace", "-f", "-o/dev/null", f"-etrace={call}", f"-einject={call}:error={error}:when={FAILING}+"]
-    command = [*strace, sys.executable, "-B", "-c", PROGRAM, top, work, call, str(FAILING)]
+    failing = ATTEMPTS[call] + PARENT_CALLS
+    strace = ["strace", "-f", "-o/dev/null", f"-etrace={call}", f"-einject={call}:error={error}:when={failing}+"]
+    command = [*strace, sys.executable, "-B", "-c", PROGRAM, top, work, call, str(failing)]
     ended = subprocess.run(command, capture_output=True, text=True, check=True)
     codes = {name: int(code) for name, code in map(str.split, ended.stdout.splitlines())}
     assert all(code >= 10 for code in codes.values()), ended.stderr
@@ -66,7 +73,7 @@ def outcomes(top, work, call, error, prepare=lambda folder: None):
     return [(top / name, code < 20, code % 10) for name, code in codes.items()]
 
 
-@pytest.mark.parametrize("call", ["pwrite64", "fdatasync"])
+@pytest.mark.parametrize("call", ["pwrite64", SYNCS])
 @pytest.mark.parametrize("error", ["ENOSPC", "EIO"])
 def test_a_store_has_whole_commits_and_all_that_it_acknowledged(tmp_path, call, error):
     for folder, has_failed, acknowledged in outcomes(tmp_path, "store", call, error):

@@ -25,6 +25,7 @@ from offerd.net.callers import Realm
 from offerd.net.http import Request, Response, json_response
 from offerd.net.libprocess.transport import by_full_name
 from offerd.net.server.router import POST
+from offerd.store.group_commit import GroupedStore
 from offerd.wire import codec, ids
 from offerd.wire.proto.internal_pb2 import ReadUploadMessage, UploadPieceMessage
 
@@ -49,7 +50,7 @@ def add_uploads(
 ) -> None:
     files = UploadFiles(flags.work_dir)
     catalog = Catalog(shell.store, files, partial(_ask_jobs, jobs), flags.upload_quota, flags.upload_gc_delay)
-    users, agents = _ForUsers(catalog, copier, access), _ForAgents(master, shell, catalog, files, access)
+    users, agents = _ForUsers(catalog, shell.store, copier, access), _ForAgents(master, shell, catalog, files, access)
     shell.router.add("/offerd/uploads/keep", users.keep, POST)
     shell.router.add("/offerd/uploads/piece", users.take_piece, POST)
     serve_copies(shell)
@@ -74,8 +75,8 @@ def _owner(access: MasterAccess, principal: str | None) -> str:
 
 
 class _ForUsers:
-    def __init__(self, catalog: Catalog, copier: Copier | None, access: MasterAccess) -> None:
-        self._catalog, self._copier, self._access = catalog, copier, access
+    def __init__(self, catalog: Catalog, store: GroupedStore, copier: Copier | None, access: MasterAccess) -> None:
+        self._catalog, self._store, self._copier, self._access = catalog, store, copier, access
 
     async def keep(self, request: Request) -> Response:
         owner = self._admit(request)
@@ -85,7 +86,7 @@ class _ForUsers:
             raise InvalidError(f"Bad body: {error}") from None
         found = {digest: self._catalog.keep(owner, digest) for digest in call.digests}
         kept = Kept([digest for digest, it in found.items() if not it], self._catalog.renew_seconds)
-        await self._catalog.until_durable()
+        await self._store.durable()
         if call.is_for_jobs and self._copier and not kept.missing:
             kept.lacks_copies = not await self._copier.wait_for_copies([*filter(None, found.values())])
         return json_response(kept)

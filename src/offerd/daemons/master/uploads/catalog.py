@@ -95,10 +95,6 @@ class Catalog:
                 self._store.put(UPLOADS, entry.stored.name.encode(), msgspec.json.encode(entry.stored))
             return draft.offset
 
-    async def until_durable(self) -> None:
-        self._store.when_durable((durable := asyncio.Event()).set)
-        await durable.wait()
-
     async def keep_collecting(self) -> NoReturn:
         while True:
             try:
@@ -116,9 +112,8 @@ class Catalog:
         if idle := [it for it in self._entries() if self._is_idle(it, self._gc_delay)]:
             jobs = await self._ask_jobs()
             for entry in idle:
-                if not (entry.key in jobs.needed or entry.key in jobs.of_ended) and self._is_idle(
-                    entry, self._gc_delay
-                ):
+                is_of_a_job = entry.key in jobs.needed or entry.key in jobs.of_ended
+                if not is_of_a_job and self._is_idle(entry, self._gc_delay):
                     await self._remove(entry)
 
     async def _admit(self, offered: StoredUpload) -> Entry:
