@@ -6,7 +6,7 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from offerd.model.errors import InvalidError
-from offerd.wire.codec import FEW_BYTES, MAX_CALL_FIELDS, MAX_OPERATIONS, require_few_fields
+from offerd.wire.counting import FEW_BYTES, MAX_CALL_FIELDS, MAX_OPERATIONS, require_few_fields
 from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call

@@ -13,7 +13,7 @@ from offerd.master.state.records import Agent, Framework
 from offerd.master.validation.operations import InvalidOffersError
 from offerd.model.errors import InvalidError
 from offerd.wire import codec, ids
-from offerd.wire.codec import MAX_OPERATIONS
+from offerd.wire.counting import MAX_OPERATIONS
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.steps import PAUSE, Job, Steps

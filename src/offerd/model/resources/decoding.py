@@ -12,8 +12,8 @@ from offerd.model.resources.kinds import Kind, Reservation, Source, kind_of
 from offerd.model.resources.ranges import Ranges
 from offerd.model.roles import DEFAULT_ROLE, is_within, validate_role
 from offerd.wire.cache import BoundedCache, total_length
-from offerd.wire.codec import mend_text
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.text import mend_text
 
 MAX_PARTS = 65_536  # Ranges or items in one resource. Ports cannot fall into more than half as many.
 MAX_RESOURCES = 1000  # In one executor or request, which is read in one step.

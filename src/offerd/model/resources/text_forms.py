@@ -12,7 +12,6 @@ from offerd.model.resources.decoding import Entry, entry_of, from_entries
 from offerd.model.resources.kinds import USUAL_SCALARS, Kind, Reservation
 from offerd.model.resources.ranges import Ranges
 from offerd.model.roles import DEFAULT_ROLE, validate_role
-from offerd.wire.codec import parse_json_list
 from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -147,6 +146,8 @@ def _text_resources(text: str, default_role: str) -> Iterator[pb.Resource]:
 
 
 def _json_resources(text: str, default_role: str) -> Iterator[pb.Resource]:
+    from offerd.wire.codec import parse_json_list  # Slow to import, and a client seldom needs it.
+
     try:
         listed = parse_json_list(pb.Resource, text.encode())
     except WireError as error:
