@@ -12,7 +12,7 @@ import java.util.stream.*;
  */
 public class Puppet {
   static PrintStream test;
-  static volatile String throwIn = "";
+  static volatile String throwIn = "", exitIn = "";
 
   public static void main(String[] arguments) throws Exception {
     Socket socket = new Socket("127.0.0.1", Integer.parseInt(arguments[1]));
@@ -33,6 +33,8 @@ public class Puppet {
           driver = find(type.getConstructors(), type.getName(), values).newInstance(values.toArray());
         } else if (words[0].equals("throwIn")) {
           throwIn = (String) values.get(0);
+        } else if (words[0].equals("exitIn")) {
+          exitIn = (String) values.get(0);
         } else {
           result = find(type.getMethods(), words[0], values).invoke(driver, values.toArray());
         }
@@ -47,6 +49,7 @@ public class Puppet {
     String name = callback.getName();
     test.println(name + Arrays.stream(values).skip(1).map(it -> " " + encode(it)).collect(Collectors.joining()));
     if (name.equals(throwIn)) throw new IllegalStateException("thrown on purpose");
+    if (name.equals(exitIn)) System.exit(3);
     return null;
   }
 

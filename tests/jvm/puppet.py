@@ -90,9 +90,13 @@ class Puppet:
             with connection:
                 connection.shutdown(socket.SHUT_WR)
 
+    def send(self, method, *values):
+        """Call a method, and do not wait for it to return."""
+        self._socket.sendall(f"{' '.join([method, *map(_encode, values)])}\n".encode())
+
     def __getattr__(self, method):
         def call(*values):
-            self._socket.sendall(f"{' '.join([method, *map(_encode, values)])}\n".encode())
+            self.send(method, *values)
             kind, text = self._outcomes.get(timeout=TIMEOUT)
             if kind == "thrown":
                 raise RuntimeError(text)

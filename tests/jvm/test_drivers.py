@@ -102,20 +102,40 @@ def test_a_scheduler_runs_a_task_on_an_executor_that_outlives_its_agent(cluster,
     assert not driver.heard("error")
 
 
+def executor_of(jvm, agent_socket, **variables):
+    endpoint = f"{HOST}:{agent_socket.getsockname()[1]}"
+    executor = jvm(
+        "Executor", MESOS_AGENT_ENDPOINT=endpoint, MESOS_FRAMEWORK_ID="f", MESOS_EXECUTOR_ID="e", **variables
+    )
+    executor.new()
+    assert executor.start() == RUNNING
+    return executor
+
+
 def test_an_executor_that_ignores_a_shutdown_is_killed_even_if_its_agent_is_gone(jvm):
     with socket.socket() as nobody:
-        nobody.bind(("127.0.0.1", 0))
-        executor = jvm(
-            "Executor",
-            MESOS_AGENT_ENDPOINT=f"127.0.0.1:{nobody.getsockname()[1]}",
-            MESOS_FRAMEWORK_ID="f",
-            MESOS_EXECUTOR_ID="e",
-            MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD="500ms",
-        )
-        executor.new()
-        executor.start()
+        nobody.bind((HOST, 0))
+        executor = executor_of(jvm, nobody, MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD="500ms")
         executor.take("shutdown")
     assert executor.process.wait(TIMEOUT) == -signal.SIGKILL
+
+
+def test_an_executor_that_has_aborted_waits_with_its_exit_for_its_last_update(jvm):
+    with socket.create_server((HOST, 0)) as silent_agent:
+        executor = executor_of(jvm, silent_agent)
+        executor.sendStatusUpdate(pb.TaskStatus(task_id={"value": "t"}, state=pb.TASK_FAILED))
+        assert (executor.abort(), executor.join()) == (ABORTED, ABORTED)
+        executor.close()
+        stays(executor.process.poll, None, 0.8)  # The JVM's own exit takes 0.3 s.
+    assert executor.process.wait(TIMEOUT) == 0
+
+
+def test_an_executor_may_exit_in_the_callback_for_a_failed_start(jvm):
+    executor = jvm("Executor", OFFERD_PYTHON="/no/python")
+    executor.new()
+    executor.exitIn("error")
+    executor.send("start")
+    assert executor.process.wait(TIMEOUT) == 3
 
 
 def test_updates_wait_for_explicit_acknowledgements_and_tasks_outlive_a_failover(cluster, jvm):

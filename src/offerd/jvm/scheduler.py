@@ -30,7 +30,7 @@ _Operation = pb.Offer.Operation
 
 
 async def serve(channel: Channel) -> None:
-    if not (start := await anext(aiter(channel), None)):
+    if not (start := await anext(channel, None)):
         return
     address = _address(start.text())
     login = _login(address, start.message(pb.Credential))

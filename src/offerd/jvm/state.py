@@ -147,7 +147,8 @@ class Variables:
 
 
 async def serve(channel: Channel) -> None:
-    settings = await anext(channel)
+    if not (settings := await anext(channel, None)):
+        return
     servers, znode, milliseconds, scheme = settings.text(), settings.text(), int(settings.text()), settings.text()
     address = _address(servers, znode, scheme, settings.data())
     requests = asyncio.Queue[Frame]()

@@ -36,23 +36,27 @@ public final class Driver {
   }
 
   /** Returns once the child has accepted the settings, which is before it has connected. */
-  public synchronized Status start(Object... settings) {
-    if (status != Status.DRIVER_NOT_STARTED) {
-      return status;
+  public Status start(Object... settings) {
+    String cause;
+    synchronized (this) {
+      if (status != Status.DRIVER_NOT_STARTED) {
+        return status;
+      }
+      try {
+        child = new Child(service, this::receive, this::ended);
+        child.send("start", settings);
+      } catch (IOException error) {
+        ended("Cannot start offerd's process: " + error.getMessage());
+      }
+      cause = refusal.join();
+      status = cause == null ? Status.DRIVER_RUNNING : Status.DRIVER_ABORTED;
     }
-    try {
-      child = new Child(service, this::receive, this::ended);
-      child.send("start", settings);
-    } catch (IOException error) {
-      ended("Cannot start offerd's process: " + error.getMessage());
+    if (cause == null) {
+      return Status.DRIVER_RUNNING;
     }
-    String cause = refusal.join();
-    status = cause == null ? Status.DRIVER_RUNNING : Status.DRIVER_ABORTED;
-    if (cause != null) {
-      joinable.complete(null);
-      report(cause);
-    }
-    return status;
+    joinable.complete(null);
+    report(cause); // Outside the lock: the callback may exit, and wait for a shutdown hook that calls this driver.
+    return Status.DRIVER_ABORTED;
   }
 
   public synchronized Status call(String name, Object... parts) {
@@ -89,11 +93,15 @@ public final class Driver {
     return before == Status.DRIVER_ABORTED ? before : Status.DRIVER_STOPPED;
   }
 
-  /** Waits, once, until the child has delivered the calls so far. Unlike stop, it lets other threads make more. */
+  /** Waits, once, until the child has delivered the calls so far, also those that came before an abort or a stop. */
   public void flush() {
-    if (call("flush") == Status.DRIVER_RUNNING) {
-      CompletableFuture.anyOf(flushed, childEnded).join();
+    synchronized (this) {
+      if (child == null) {
+        return;
+      }
+      child.send("flush");
     }
+    CompletableFuture.anyOf(flushed, childEnded).join();
   }
 
   public Status join() {

@@ -31,12 +31,13 @@ public class MesosExecutorDriver implements ExecutorDriver {
     return driver.abort();
   }
 
+  /** As with libmesos, this driver waits only while it runs. So a callback may stop it, and then join it. */
   public Status join() {
-    return driver.join();
+    return driver.status() == Status.DRIVER_RUNNING ? driver.join() : driver.status();
   }
 
   public Status run() {
-    return start() == Status.DRIVER_RUNNING ? join() : driver.status();
+    return start() == Status.DRIVER_RUNNING ? driver.join() : driver.status();
   }
 
   public Status sendStatusUpdate(TaskStatus status) {

@@ -1,11 +1,12 @@
 package org.apache.mesos.state;
 
 // #if org.apache.mesos.state.AbstractState
+import static java.util.Objects.requireNonNull;
+
 import java.io.IOException;
 import java.util.ArrayList;
 import java.util.Iterator;
 import java.util.List;
-import java.util.Objects;
 import java.util.Queue;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentLinkedQueue;
@@ -31,13 +32,17 @@ public class ZooKeeperState extends AbstractState {
   public ZooKeeperState(String servers, long timeout, TimeUnit unit, String znode, String scheme, byte[] credentials) {
     boolean hasLogin = scheme != null && credentials != null;
     settings = new Object[] {
-      servers, znode, unit.toMillis(timeout), hasLogin ? scheme : "", hasLogin ? credentials.clone() : ""
+      requireNonNull(servers, "servers"),
+      requireNonNull(znode, "znode"),
+      unit.toMillis(timeout),
+      hasLogin ? scheme : "",
+      hasLogin ? credentials.clone() : "",
     };
   }
 
   @Override
   public Future<Variable> fetch(String name) {
-    return ask(answer -> new Entry(name, answer.bytes(), answer.bytes()), "fetch", Objects.requireNonNull(name));
+    return ask(answer -> new Entry(name, answer.bytes(), answer.bytes()), "fetch", requireNonNull(name, "name"));
   }
 
   @Override
