@@ -13,8 +13,8 @@ import pytest
 
 from harness import messages as m
 from harness.cluster import OFFERD, Cluster
-from harness.waiting import becomes, eventually
-from offerd.runtime.network import namespace
+from harness.waiting import becomes, eventually, stays
+from offerd.runtime.network import cni, namespace
 from offerd.runtime.network.settings import USUAL_PLUGINS_DIRS
 from offerd.runtime.supervisor.stopping import end_all_tasks
 
@@ -289,6 +289,20 @@ def test_kill_does_not_wait_for_a_plugin(site):
     becomes(site.remains, [])
     given = json.loads((site.directory / "DEL.json").read_text())
     assert given["args"]["org.apache.mesos"]["network_info"] == {"name": "slow", "labels": labels}
+
+
+def test_a_task_on_the_bridge_waits_only_for_an_ended_one_that_has_its_port(site):
+    site.plugin("firewall", '[ "$CNI_COMMAND" = ADD ] || until [ -e left ]; do sleep 0.1; done')
+    try:
+        site.output("ended-0", "true", on("bridge", mapped=[(31009, 80)]), 31009)
+        for number in range(1, cni.RUNS_AT_ONCE + 1):  # The last finds every turn for a detachment taken.
+            site.output(f"ended-{number}", "true", on("bridge"))
+        site.launch("same-port", "true", on("bridge", mapped=[(31009, 80)]), 31009)
+        stays(lambda: "TASK_RUNNING" in site.framework.states("same-port"), False, 0.5)
+    finally:
+        (site.directory / "left").touch()
+        (site.directory / "plugins/firewall").unlink()
+    site.framework.update("same-port", state="TASK_FINISHED")
 
 
 def test_restart_keeps_running_containers_and_undoes_half_made_ones(site):

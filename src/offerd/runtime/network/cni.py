@@ -17,7 +17,7 @@ from offerd.runtime.network.etc_files import Dns
 Json = dict[str, Any]
 
 TIMEOUT_SECONDS = 60.0
-RUNS_AT_ONCE = 4  # For the containers of one network.
+RUNS_AT_ONCE = 4  # So many containers join one network at once, and as many leave it.
 MAX_ERROR_LENGTH = 500
 # On their first run these make chains that all containers share, and two runs at once would both make them.
 _SHARED_CHAINS = {"portmap": threading.Lock(), "firewall": threading.Lock()}

@@ -63,6 +63,11 @@ def plugins_for(wanted: WantedNetwork, settings: NetworkSettings) -> list[Json]:
     return plugins
 
 
+def is_built_in(name: str, settings: NetworkSettings) -> bool:
+    """Whether a name stands for the built-in bridge, which a network of the operator's may replace."""
+    return name in BUILT_IN_NAMES and _find(name, settings)["name"] == BRIDGE_DEVICE
+
+
 def _find(name: str, settings: NetworkSettings) -> Json:
     known, faults = [*BUILT_IN_NAMES], []
     for path in sorted(Path(settings.config_dir).glob("[!.]*")) if settings.config_dir else ():

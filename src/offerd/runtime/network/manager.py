@@ -17,7 +17,7 @@ import structlog
 from offerd.agent.host import HostError, ProcessSpec, Run
 from offerd.model.errors import OfferdError
 from offerd.runtime.filesystem.paths import host_errors
-from offerd.runtime.network import attachments, cni, namespace, options
+from offerd.runtime.network import attachments, cni, configs, namespace, options
 from offerd.runtime.network.attachments import Record
 from offerd.runtime.network.etc_files import NetworkView
 from offerd.runtime.network.settings import NetworkSettings
@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 MAX_THREADS = 64
 RETRY_SECONDS = 60.0  # How often a detachment that has failed is tried again.
+# A container joins the built-in bridge while up to so many others are leaving it. Each of those still has an address.
+MAX_LEAVING = 64
 DOCKER_HOSTNAME_LENGTH = 12
 _MACHINE = NetworkView()
 
@@ -60,17 +62,13 @@ class ContainerNetwork:
             raise HostError(f"process {self.record.keeper.pid}, which kept its network namespace, has been killed")
         return NetworkView(path, str(self.directory), self.record.hostname)
 
-    def contends_with(self, other: "ContainerNetwork") -> bool:
-        """Whether one may need a port or an address that the other has."""
-        return bool(self.host_ports & other.host_ports or set(self.names) & set(other.names))
-
 
 class Networks:
     def __init__(self, work_dir: Path, epilogue: Path, settings: NetworkSettings, on_ready: Callable[[], None]) -> None:
         """The supervisor runs the script `epilogue` when it exits. `on_ready` is called after each attachment."""
         self._root, self._epilogue, self._settings, self._on_ready = work_dir / "networks", epilogue, settings, on_ready
         self._joined: dict[str, ContainerNetwork] = {}  # By the key of the container that asked for it.
-        self._leaving: set[ContainerNetwork] = set()
+        self._leaving: dict[ContainerNetwork, None] = {}  # The oldest first.
         self._has_epilogue = False
         self._threads = ThreadPoolExecutor(MAX_THREADS, "network")
         self._turns: WeakValueDictionary[tuple[str, ...], asyncio.Semaphore] = WeakValueDictionary()
@@ -111,12 +109,11 @@ class Networks:
                 raise HostError(f"the host port {min(taken)} is still mapped to the container {other_key}")
         self._prepare_root()
         self._joined[key] = network
-        leaving = [it.work for it in self._leaving if it.work and it.contends_with(network)]
-        network.work = asyncio.create_task(self._attach(network, wanted, hostname, leaving))
+        network.work = asyncio.create_task(self._attach(network, wanted, hostname, [*self._leaving]))
 
     def leave(self, key: str) -> None:
         if network := self._joined.pop(key, None):
-            self._leaving.add(network)
+            self._leaving[network] = None
             network.work = asyncio.create_task(self._detach(network, network.work))
 
     def of(self, run: Run) -> ContainerNetwork | None:
@@ -163,12 +160,11 @@ class Networks:
         network: ContainerNetwork,
         wanted: Sequence[options.WantedNetwork],
         hostname: str,
-        leaving: "list[asyncio.Task[None]]",
+        leaving: list[ContainerNetwork],
     ) -> None:
-        if leaving:
-            await asyncio.wait(leaving)
         try:
-            async with self._turn_for(network):
+            await self._wait_for_leaving(network, wanted, leaving)
+            async with self._turn_for("attach", network):
                 if network in self._leaving:
                     raise HostError("its container has ended")
                 network.record = await self._in_thread(
@@ -181,23 +177,42 @@ class Networks:
             network.error = f"cannot set up its network: {error}"
         asyncio.get_running_loop().call_soon(self._on_ready)  # In this task, an exception would go unnoticed.
 
+    async def _wait_for_leaving(
+        self, network: ContainerNetwork, wanted: Sequence[options.WantedNetwork], leaving: list[ContainerNetwork]
+    ) -> None:
+        """Wait for those that may hold a port or an address which the container needs.
+
+        A network of the operator's may have few addresses, or only one, so there all of them may.
+        """
+        neighbours = [it for it in leaving if set(it.names) & set(network.names)]
+        if neighbours:
+            has_addresses_to_spare: bool = await self._in_thread(_takes_any_built_in_address, wanted, self._settings)
+            neighbours = neighbours[:-MAX_LEAVING] if has_addresses_to_spare else neighbours
+        port_holders = [it for it in leaving if it.host_ports & network.host_ports]
+        if detachments := {it.work for it in neighbours + port_holders if it.work}:
+            await asyncio.wait(detachments)
+
     async def _detach(self, network: ContainerNetwork, attachment: "asyncio.Task[None] | None") -> None:
         if attachment:
             await attachment
         try:
-            async with self._turn_for(network):
+            async with self._turn_for("detach", network):
                 await self._in_thread(attachments.detach, network.directory)
-            self._leaving.remove(network)
+            del self._leaving[network]
         except (OfferdError, OSError) as error:
             log.warning("cannot remove a container's network, and will try again", path=network.directory, error=error)
         network.work = None
 
-    def _turn_for(self, network: ContainerNetwork) -> asyncio.Semaphore:
-        """Each network has its own queue, so a plug-in that hangs holds up only the containers that need it."""
-        return self._turns.setdefault(network.names, asyncio.Semaphore(cni.RUNS_AT_ONCE))
+    def _turn_for(self, action: str, network: ContainerNetwork) -> asyncio.Semaphore:
+        """Each network has its own queues, so a plug-in that hangs holds up only the containers that need it."""
+        return self._turns.setdefault((action, *network.names), asyncio.Semaphore(cni.RUNS_AT_ONCE))
 
     async def _in_thread(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+
+def _takes_any_built_in_address(wanted: Sequence[options.WantedNetwork], settings: NetworkSettings) -> bool:
+    return all(configs.is_built_in(it.info.name, settings) and not options.addresses_in(it.info) for it in wanted)
 
 
 def _script_to_empty(root: Path) -> str:
