@@ -127,7 +127,7 @@ class Parent(Struct):
 
     kinds: list[str]  # As named in /proc/PID/ns.
     pid: int  # 0 for a default executor, which has no process.
-    holder_join_files: list[str]  # The cgroups for a process that keeps the namespaces of a default executor.
+    keeper_join_files: list[str]  # The cgroups for a process that keeps the namespaces of a default executor.
 
 
 class RuncRequest(Struct):

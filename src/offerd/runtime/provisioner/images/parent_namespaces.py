@@ -1,7 +1,7 @@
 """The process whose namespaces a nested container shares.
 
-A default executor has no process, so an idle one keeps its IPC namespace and its /dev/shm. That process is in a cgroup
-below the executor's, and so ends with the executor's last task.
+A default executor has no process, so an idle one, its keeper, keeps its IPC namespace and its /dev/shm. The keeper is
+in a cgroup below the executor's, and so ends with the executor's last task.
 """
 
 import fcntl
@@ -17,15 +17,15 @@ from offerd.runtime.supervisor.system import linux, procfs
 def pid_of(parent: Parent, shm_megabytes: int) -> int:
     if parent.pid:
         return parent.pid
-    cgroups = [Path(file).parent for file in parent.holder_join_files]
+    cgroups = [Path(file).parent for file in parent.keeper_join_files]
     for cgroup in cgroups:
         cgroup.mkdir(exist_ok=True)
     with linux.closing(os.open(cgroups[0], os.O_RDONLY)) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # The tasks of a group start together.
-        return next(pids_of(str(cgroups[0])), 0) or _start_holder(parent.holder_join_files, shm_megabytes)
+        return next(pids_of(str(cgroups[0])), 0) or _start_keeper(parent.keeper_join_files, shm_megabytes)
 
 
-def _start_holder(join_files: list[str], shm_megabytes: int) -> int:
+def _start_keeper(join_files: list[str], shm_megabytes: int) -> int:
     def prepare() -> None:
         linux.leave_ipc_namespace()
         linux.leave_mount_namespace()
