@@ -80,7 +80,7 @@ def test_fetch_stops_at_the_tasks_disk_and_leaves_nothing(machine, web):
     web.streams["/endless"] = lambda: [OK, *[bytes(MB)] * 100]
     for name in ("a.gz", "endless"):
         report = machine.ended(key := machine.launch(fetching("true", f"{web.url}/{name}"), disk=5))
-        assert report.error.endswith("it takes more than the task's disk (5MB)")
+        assert report.error.endswith("more than the task's disk (5MB); ask for more disk")
         assert sorted(path.name for path in machine.sandbox(key).iterdir()) == ["stderr", "stdout"]
 
 

@@ -16,7 +16,8 @@ def shared():
         cluster.start_master(jobs=True, upload_gc_delay="1secs", upload_quota="3MB")
         (wheels := cluster.directory / "wheels").mkdir()
         no_index = {"UV_OFFLINE": "1", "UV_FIND_LINKS": str(wheels)}
-        cluster.agent = cluster.add_agent("cpus:100;mem:8192;disk(db):64", executor_environment_variables=no_index)
+        resources = "cpus:100;mem:8192;disk:64;disk(db):64"
+        cluster.agent = cluster.add_agent(resources, executor_environment_variables=no_index)
         yield cluster
 
 

@@ -23,12 +23,12 @@ SYSTEM_PYTHON = Path("/usr/bin/python3")
 needs_python = pytest.mark.skipif(not SYSTEM_PYTHON.exists(), reason="needs a Python that every user may run")
 
 
-def run_tasks(cluster, command, count=1, user=NOT_ME):
+def run_tasks(cluster, command, count=1, user=NOT_ME, disk=0):
     """The output of each task, or its message if it has failed."""
 
     async def run():
         async with Scheduler(cluster.master.address, user=user) as scheduler:
-            tasks = await scheduler.submit(Request(cpus=0.1, mem=64, count=count), command).wait()
+            tasks = await scheduler.submit(Request(cpus=0.1, mem=64, disk=disk, count=count), command).wait()
             return [(await scheduler.read(it)).decode() if it.succeeded else it.message for it in tasks]
 
     return asyncio.run(run())
@@ -56,6 +56,13 @@ def test_tasks_that_start_together_share_one_fetch_and_have_copies_of_their_own(
     assert run_tasks(shared, lambda slot: Command(["cat", "data"], upload=folder, uris=[data])) == ["fetched\n"]
     assert shared.agent.log.read_text().count(command.upload.digest) == 1
     assert (shared.directory / "agent1/uploads").stat().st_mode & 0o077 == 0
+
+
+def test_an_upload_must_fit_the_disk_that_its_task_asks_for(shared, tmp_path):
+    command = Command(["ls"], upload=write(tmp_path, {"large": "x" * (600 << 10)}))
+    [message] = run_tasks(shared, command, disk=0.5)
+    assert message.endswith("at least 0.59MB, which is more than the task's disk (0.5MB); ask for more disk")
+    assert run_tasks(shared, command, disk=1) == ["large\n"]
 
 
 @needs_python

@@ -51,6 +51,15 @@ class DiskAllowance:
                 raise TooLargeError(f"it takes over {amount}, which is more than the agent's disk can spare")
 
 
+def check_task_disk(size: int, granted: int) -> None:
+    """Raise `TooLargeError` if so many bytes exceed the task's disk. `granted` is 0 if that is not limited."""
+    if 0 < granted < size:
+        raise TooLargeError(
+            f"it takes at least {size / MEGABYTE:.2f}MB, which is more than the task's disk "
+            f"({granted / MEGABYTE:.10g}MB); ask for more disk"
+        )
+
+
 def limit_program(memory: int) -> None:
     """Limit a forked child before `exec`. The stack of each thread counts in full, so stacks are kept small."""
     _lower(resource.RLIMIT_DATA, memory)

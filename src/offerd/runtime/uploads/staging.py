@@ -18,9 +18,10 @@ from offerd.model.errors import OfferdError
 from offerd.model.uploads import FOLDER
 from offerd.runtime.container import HostContainer
 from offerd.runtime.filesystem.background import run_to_end
+from offerd.runtime.isolation.limits import enforced_disk, to_bytes
 from offerd.runtime.launch.scratch import ScratchDirectories
 from offerd.runtime.launch.uploads import archives_in, environments_in, wishes_of
-from offerd.runtime.provisioner.bounds import DiskAllowance
+from offerd.runtime.provisioner.bounds import DiskAllowance, check_task_disk
 from offerd.runtime.provisioner.request import BUILD_FAILURE, EnvironmentRequest
 from offerd.runtime.sandboxes.directories import Sandbox, container_path_names
 from offerd.runtime.settings import RuntimeSettings
@@ -96,8 +97,9 @@ class Staging:
         launch.paths = {it.path(settings) for it in (folder, requirements) if it}
         if folder:
             archive = await self._downloads.get(folder, framework_id)
+            disk = enforced_disk((container.parent or container).allotment, settings) if settings.enforces_disk else 0
             async with self._copying.setdefault(framework_id, asyncio.Semaphore(COPIES_AT_ONCE)):
-                await run_to_end(_copying_steps(archive, container.sandbox, [*container.sandbox.links]))
+                await run_to_end(_copying_steps(archive, container.sandbox, [*container.sandbox.links], to_bytes(disk)))
         if requirements and environment:
             launch.paths |= {Path(environment.directory), Path(environment.cache)}
             with contextlib.suppress(OSError):
@@ -115,11 +117,12 @@ class Staging:
             launch.builds, self._builds[environment.directory] = environment.directory, asyncio.Future()
 
 
-def _copying_steps(archive: Path, sandbox: Sandbox, volumes: list[str]) -> Iterator[None]:
-    """Persistent volumes are in the sandbox, and get links from the task's working directory."""
+def _copying_steps(archive: Path, sandbox: Sandbox, volumes: list[str], disk: int) -> Iterator[None]:
+    """`volumes` are in the sandbox, and get links from the copy. `disk` is the task's in bytes, or 0 for no limit."""
     try:
+        check_task_disk(size := archive.stat().st_size, disk)
         with sandbox.open_directory([]) as directory:
-            DiskAllowance(directory).spend(archive.stat().st_size)
+            DiskAllowance(directory, disk).spend(size)
             yield from unpacking_steps(archive, directory, FOLDER, sandbox.owner if sandbox.account else None)
         with sandbox.open_directory([FOLDER]) as directory:
             for name in {container_path_names(place)[0] for place in volumes}:

@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, BinaryIO, Self
 
-from offerd.runtime.provisioner.bounds import DiskAllowance, TooLargeError
+from offerd.runtime.provisioner.bounds import DiskAllowance, check_task_disk
 from offerd.runtime.provisioner.request import ProvisionError
 from offerd.runtime.supervisor.protocol import MEGABYTE
 
@@ -91,8 +91,7 @@ class Destination:
 
     def _charge(self, descriptor: int, *, size: int = 0, files: int = 0) -> None:
         self._bytes += size + files * BYTES_PER_FILE
-        if 0 < self._most_bytes < self._bytes:
-            raise TooLargeError(f"it takes more than the task's disk ({self._most_bytes / MEGABYTE:.10g}MB)")
+        check_task_disk(self._bytes, self._most_bytes)
         if (device := os.fstat(descriptor).st_dev) not in self._allowances:
             self._allowances[device] = DiskAllowance(os.dup(descriptor), self._most_bytes)
         self._allowances[device].spend(size + files * BLOCK_BYTES // 2, files)
