@@ -101,6 +101,18 @@ def test_launches_that_each_fit_beside_a_dying_task_do_not_all_start(world):
     assert started(world) == ["a", "b"]
 
 
+@pytest.mark.parametrize("is_first_over", [False, True])
+@pytest.mark.parametrize(("wanted", "waits"), [(2000, False), (2100, True)])
+def test_a_series_counts_once_beside_a_dying_task(world, is_first_over, wanted, waits):
+    for name, earlier in zip("abc", [None, {"value": "a"}, {"value": "b"}], strict=True):
+        world.run(name, resources=parsed(m.mem(1000)), runs_after=earlier)
+    if is_first_over:
+        world.end("a")
+    dying(world, parsed(m.mem(1000)))
+    world.run(resources=parsed(m.mem(wanted)))
+    assert started(world) == ([] if waits else ["work"])
+
+
 def test_a_waiting_group_is_listed_reported_and_killed_whole(world):
     dying(world, PORT)
     world.run_group("a", "b", executor=executor_info(type="DEFAULT", resources=PORT))

@@ -120,7 +120,8 @@ class Machine:
 
     def launch(self, run, command):
         self.launches.append((run, command))
-        self.processes[run.container_id] = ProcessReport(run.container_id, 100 + len(self.launches), True)
+        pid = 0 if command.runs_after else 100 + len(self.launches)
+        self.processes[run.container_id] = ProcessReport(run.container_id, pid, True)
 
     def signal(self, key, number):
         self.signals.append((key, number))

@@ -41,6 +41,8 @@ def release_unused(agent: Agent, executor: Executor) -> None:
 
 def held_by(executor: Executor) -> Resources:
     """All the resources that this executor's process may be using."""
+    if executor.awaits_turn:
+        return NOTHING
     own = NOTHING if executor.is_command else from_messages(pb.ExecutorInfo.FromString(executor.info).resources)
     return Resources.sum([own, released_by(executor), *(it.resources for it in executor.tasks.values())])
 

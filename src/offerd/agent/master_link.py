@@ -140,7 +140,7 @@ def _attempt(agent: Agent) -> None:
 def _send_request(agent: Agent, wait: float) -> None:
     if agent.phase is not AgentPhase.DISCONNECTED:
         return
-    if any(executor.runs_after for executor in agent.executors.values()):
+    if any(executor.awaits_turn for executor in agent.executors.values()):
         _attempt_in(agent, TURN_SECONDS)  # A new master would count the resources of a series once for each task.
         return
     # The request omits executors that have exited. A later message of the exit could be mistaken for their next run's.

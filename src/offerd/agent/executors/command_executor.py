@@ -51,8 +51,8 @@ def start(agent: Agent, executor: Executor, info: pb.TaskInfo, *, may_run_as_roo
     executor.variables = variables_of(info.command) | {"MESOS_ALLOCATION_ROLE": role}
     executor.checks = checks.declared_by(info)
     checkpoints.save_executor(agent, executor)
-    if not executor.parent and (earlier := executor.framework.executors.get(info.runs_after.value)):
-        executor.runs_after = earlier.name
+    if not executor.parent:
+        executor.runs_after = executor.framework.executors.get(info.runs_after.value)
     skips_states = info.may_skip_states and not (info.command.uris or container_of(agent, executor, info))
     delay = (START_REPORT_SECONDS if executor.runs_after else BRIEF_SECONDS) if skips_states else 0
     agent.launch(executor, process_spec(agent, executor, info, may_run_as_root=may_run_as_root, report_delay=delay))
@@ -92,7 +92,8 @@ def stop(agent: Agent, executor: Executor, grace: float, cause: KillCause | None
 
 
 def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
-    executor.runs_after = ""
+    if report.pid or not report.running:
+        executor.runs_after = None
     if report.pid > 0 and not executor.pid:
         executor.pid = report.pid
         # A command that has ended already is still reported as TASK_RUNNING first, unless it may skip states.

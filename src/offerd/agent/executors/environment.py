@@ -50,7 +50,7 @@ def process_spec(
         parent_container=pb.ExecutorInfo.FromString(executor.parent.info).container if executor.parent else None,
         may_run_as_root=may_run_as_root,
         principal=executor.framework.principal,
-        runs_after=executor.runs_after,
+        runs_after=executor.runs_after.name if executor.runs_after else "",
         report_delay=report_delay,
     )
 

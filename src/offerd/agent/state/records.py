@@ -99,7 +99,7 @@ class Task:
 
     @property
     def has_resources(self) -> bool:
-        return not (self.ended or (self.executor and self.executor.runs_after))
+        return not (self.ended or (self.executor and self.executor.awaits_turn))
 
     def encoded(self) -> bytes:
         """The task as a `Task` message. The body may be large, so fields are appended to it and replace its own."""
@@ -167,7 +167,7 @@ class Executor:
     kill_grace: float = 0  # A command's own time between SIGTERM and SIGKILL.
     is_docker: bool = False  # A command in a DOCKER container.
     launched: bool = False  # The supervisor has been asked to start it.
-    runs_after: str = ""  # The container before it in its series, until the supervisor has said what became of it.
+    runs_after: "Executor | None" = None  # The one before it in its series, until this one's start or end is reported.
     pid: int = 0
     image_digest: str = ""
     has_reported: bool = False  # The executor has sent an update, and so has had a task.
@@ -191,6 +191,12 @@ class Executor:
     def name(self) -> str:
         """The container's name in the calls of the agent's API."""
         return self.run.container_id
+
+    @property
+    def awaits_turn(self) -> bool:
+        """Whether an earlier task of its series has the slot. A task that ends without having run passes on none."""
+        earlier = self.runs_after
+        return earlier is not None and not (earlier.phase is ExecutorPhase.TERMINATED and earlier.pid)
 
     def transition(self, event: ExecutorEvent) -> None:
         self.phase = next_phase(EXECUTOR_TRANSITIONS, self.phase, event, self.run.container_id)
