@@ -111,6 +111,13 @@ def test_kill_of_one_that_waits_starts_no_later_one_early(machine, monkeypatch, 
     assert machine.reports[first].running
 
 
+def test_series_that_is_longer_than_our_master_allows_is_dropped_whole(machine, monkeypatch):
+    monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
+    _, *rest = series(machine, WAIT, *["true"] * 200)
+    machine.host.signal(rest[0], signal.SIGKILL)
+    assert endings(machine, rest) == [signal.SIGKILL] + ["dropped"] * 199
+
+
 @pytest.mark.parametrize("victim", ["child", "supervisor"])
 def test_child_that_is_ready_for_its_turn_does_not_run_after_a_kill(machine, monkeypatch, victim):
     monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
@@ -179,4 +186,5 @@ def test_signal_does_not_wait_for_the_report_of_the_start(machine):
 def test_program_that_is_not_found_is_named_although_its_start_is_reported_late(machine):
     key = machine.open()
     machine.host.launch(machine.runs[key][0], dataclasses.replace(shell("absent", shell=False), report_delay=600))
-    assert machine.until(lambda: machine.reports.get(key)).error == "No such file or directory: 'absent'"
+    report = machine.until(lambda: machine.reports.get(key))
+    assert (report.error, report.peak_memory) == ("No such file or directory: 'absent'", 0)

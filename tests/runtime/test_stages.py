@@ -13,7 +13,7 @@ LIVES = {
     "retried": f"FORK:STARTING RETRY:QUEUED FORK:STARTING {ENDING}",
     "image": f"FORK_PROVISIONER:PREPARING FORK:STARTING {ENDING}",
 }
-ORDINARY = {"TURN:QUEUED", *(pair for life in LIVES.values() for pair in life.split())}
+ORDINARY = {"BEGIN:QUEUED", *(pair for life in LIVES.values() for pair in life.split())}
 
 
 @pytest.mark.parametrize("life", LIVES.values(), ids=LIVES)
@@ -44,8 +44,8 @@ def test_every_pair_of_stage_and_step():
 
 def test_journal_keeps_the_keys_of_version_2():
     record = {"key": "k", "stage": "RUNNING", "plan": None, "pid": 7, "status": None, "error": "e", "limitation": "mem"}
-    record |= {"parent": "p", "marker": "/sandbox", "survives": 9, "notes": {}, "group": "p/k", "logs": None}
-    record |= {"leader": 7, "birth": "boot/1", "leader_status": 0, "is_adopted": True, "signal": 15}
+    record |= {"parent": "p", "marker": "/sandbox", "survives": 9, "notes": {}, "cgroup": "p/k", "logs": None}
+    record |= {"leader": 7, "birth": "boot/1", "leader_status": 0, "uses_runc": True, "last_signal": 15}
     record |= {"stop_signal": 3, "peak_memory": 4096, "is_dropped": False, "seconds": 0.5, "pipes": "j"}
     process = restore(record)
     assert (process.cgroup, process.uses_runc, process.last_signal) == ("p/k", True, 15)

@@ -55,7 +55,7 @@ class ProcessSpec:
     may_run_as_root: bool = False  # The ACLs allow it, so a DOCKER container may run as its image's user.
     principal: str = ""  # The framework's principal, whose secrets the process may ask for.
     runs_after: str = ""  # The container whose process must end first. See `model.slots.series`.
-    report_delay: float = 0  # Its start is reported after so many seconds, and not by itself if it has ended by then.
+    report_delay: float = 0  # Seconds until its start is reported. If it ends sooner, only its end is.
 
 
 def is_reference(variable: pb.Environment.Variable) -> bool:
@@ -118,7 +118,7 @@ class Host(Protocol):
         """Set an open container's limits: before a launch, on each change and after a restart. Raises `HostError`."""
 
     def prepare(self, run: Run, command: ProcessSpec) -> None:
-        """The same `launch` will follow, unless the agent stops. Until then nothing of it may run, or be reported."""
+        """Get ready for a `launch` that follows unless the agent stops. Nothing may run or be reported before that."""
 
     def launch(self, run: Run, command: ProcessSpec) -> None:
         """Start the container's process. A signal during the fetch ends the launch, with a status and no PID."""

@@ -36,7 +36,7 @@ class HostContainer:
     run: Run
     sandbox: Sandbox
     parent: "HostContainer | None"
-    cgroup: str  # The supervisor may report that of an earlier container.
+    cgroup: str  # Its path below the supervisor's root. A spare has the name of an earlier container.
     allotment: Allotment = field(default_factory=Allotment)
     notes: LaunchNotes | None = None  # None until the container has a process.
     has_nested: bool = False  # Containers have been nested in this one, so it may have a cgroup without a process.

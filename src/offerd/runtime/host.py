@@ -210,7 +210,7 @@ class LinuxHost:
             self.supervisor.request("limit", key=run.container_id, limits=limits)
 
     def prepare(self, run: Run, spec: ProcessSpec) -> None:
-        """This is worth a request only for a plain command that may be brief, and is the first on its slot."""
+        """Have the supervisor make the process, if it is a plain command that may be brief and has its slot."""
         key, container = run.container_id, self._containers.get(run.container_id)
         if not (container and spec.report_delay) or spec.runs_after or run.parent or has_wishes(spec):
             return
@@ -298,8 +298,8 @@ class LinuxHost:
         self._send_plan(plan)
 
     def _send_plan(self, plan: LaunchPlan, verb: str = "launch") -> None:
-        defaults = LaunchPlan._field_defaults
-        self.supervisor.request(verb, **{k: v for k, v in plan._asdict().items() if k not in defaults or v})
+        optional = LaunchPlan._field_defaults
+        self.supervisor.request(verb, **{name: it for name, it in plan._asdict().items() if it or name not in optional})
 
     def _sessions(self, container: HostContainer) -> Iterator[int]:
         nested = (it for it in self._containers.values() if it.parent is container)

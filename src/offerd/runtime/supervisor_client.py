@@ -49,7 +49,7 @@ class _Inventory(msgspec.Struct):
 class _Request(NamedTuple):
     line: bytes
     launch: ProcessReport | None  # For a launch, the report that stands in until the supervisor sends one.
-    is_for_next: bool  # Whether to send it again to the next supervisor.
+    is_repeated: bool  # Whether to send it again to the next supervisor.
 
 
 _decode = msgspec.json.Decoder(ProcessReport | int).decode
@@ -116,7 +116,7 @@ class SupervisorConnection:
             del self.reports[key]
         line = msgspec.json.encode({verb: arguments}) + b"\n"
         if self.version != 1 or not self._writer:  # Version 1 confirms nothing.
-            self._unconfirmed.append(_Request(line, launch, is_for_next=verb != "prepare"))
+            self._unconfirmed.append(_Request(line, launch, is_repeated=verb != "prepare"))
         self._unsent.append(line)
         if verb == "forget":
             if self._writer and not self._send_timer:
@@ -165,7 +165,7 @@ class SupervisorConnection:
         self._unconfirmed = deque(
             it
             for it in self._unconfirmed
-            if it.is_for_next and (not it.launch or (is_unbroken and earlier.get(it.launch.key) is it.launch))
+            if it.is_repeated and (not it.launch or (is_unbroken and earlier.get(it.launch.key) is it.launch))
         )
         self.reports = {it.launch.key: it.launch for it in self._unconfirmed if it.launch}
         self.reports |= {report.key: report for report in inventory.processes}

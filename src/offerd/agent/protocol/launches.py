@@ -20,7 +20,7 @@ from offerd.agent.protocol import frameworks, pending_launches, volumes
 from offerd.agent.protocol.unsupported import unsupported_in_executor, unsupported_in_task
 from offerd.agent.state import budgets, checkpoints
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.lifecycles import AgentPhase, ExecutorPhase
+from offerd.agent.state.lifecycles import ExecutorPhase
 from offerd.agent.state.records import (
     Executor,
     ExecutorKind,
@@ -146,7 +146,7 @@ def _start(agent: Agent, order: LaunchOrder, tasks: list[Task]) -> None:
 
 def _is_current(agent: Agent, order: LaunchOrder) -> bool:
     """Whether to act on the order. The agent's next registration tells the master of a task that was ignored."""
-    if agent.phase in (AgentPhase.RECOVERING, AgentPhase.TERMINATING) or not order.message.framework.id.value:
+    if not order.message.framework.id.value:
         return False
     task_ids = {task.task_id.value for task in order.tasks}
     if len(task_ids) < max(1, len(order.tasks)) or any(task.agent_id.value != agent.id for task in order.tasks):

@@ -40,6 +40,6 @@ class ContainerOptions:
         notes.memory_and_swap, notes.max_pids = self.parameters.memory_and_swap, self.parameters.max_pids
 
 
-def apply_to_all(settings: RuntimeSettings) -> bool:
-    """Whether the agent's isolators give options to a task that has no `ContainerInfo`."""
+def isolates_all(settings: RuntimeSettings) -> bool:
+    """Whether the agent's flags confine even a task that has no `ContainerInfo`, or give it namespaces."""
     return confines_host(settings, _NO_OPTIONS) or not settings.isolators.isdisjoint(NAMESPACE_ISOLATORS)

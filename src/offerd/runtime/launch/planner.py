@@ -20,7 +20,7 @@ from offerd.runtime.launch.options import (
     UNROTATED_VARIABLE,
     WORKDIR_VARIABLE,
     ContainerOptions,
-    apply_to_all,
+    isolates_all,
 )
 from offerd.runtime.launch.runc_plans import RuncPlanner
 from offerd.runtime.launch.scratch import ScratchDirectories
@@ -44,7 +44,7 @@ class LaunchPlanner:
     ) -> None:
         self._settings, self._gpus, self._scratch, self._networks = settings, gpus, scratch, networks
         self._runc = RuncPlanner(settings, gpus, scratch, networks, pids)
-        self._have_all_options = apply_to_all(settings)
+        self._isolates_all = isolates_all(settings)
 
     def plan(self, container: HostContainer, spec: ProcessSpec, layout: CgroupLayout) -> LaunchPlan:
         """Plan a container's own process. Raises `HostError`."""
@@ -53,7 +53,7 @@ class LaunchPlanner:
         secret = secrets.request_for(self._settings.secrets, container, spec, self._scratch.root)
         notes.has_secret_variables = bool(secret and secret.variables)
         build = self._note_uploads(container, notes, spec) if uploads.has_wishes(spec) else None
-        if not (spec.container or container.parent or container.sandbox.links or self._have_all_options):
+        if not (spec.container or container.parent or container.sandbox.links or self._isolates_all):
             return self._with_provisioner(
                 self._own_plan(container, notes, spec), container, spec, layout, secret, build
             )

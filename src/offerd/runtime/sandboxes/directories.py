@@ -221,7 +221,7 @@ def _account_for(user: str | None) -> User | None:
         entry = pwd.getpwnam(user)
     except (KeyError, ValueError):
         raise HostError(
-            f"the user '{user}' does not exist on this agent; create it, or start the agent with --no-switch_user"
+            f"the user '{user}' does not exist on this agent; create that account, or run the task as another"
         ) from None
     if entry.pw_uid == os.geteuid():
         return None

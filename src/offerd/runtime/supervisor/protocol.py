@@ -1,7 +1,7 @@
 """What agent and supervisor say over their Unix socket, one JSON value per line. The agent picks each process's key.
 
     agent:       {"launch": LaunchPlan}
-                 {"prepare": LaunchPlan}                    its `launch` will follow, so get ready for that
+                 {"prepare": LaunchPlan}                    make its process, which waits for the `launch`
                  {"signal": {"key", "number"}}
                  {"limit": {"key", "limits"}}               see `CgroupLimits`
                  {"evict": {"key", "limitation", "error"}}  kill it and what is nested in it, and report this cause
@@ -83,7 +83,7 @@ class LaunchPlan(NamedTuple):
     no_new_privileges: bool = False  # Set-user-ID programs do not work.
     variables_file: str = ""  # More variables. Only the forked process reads them, so no journal has them.
     network: tuple[str, str] | None = None  # The path of a network namespace to join, and the host name to have there.
-    report_delay: float = 0  # Its start is reported after so many seconds, and not by itself if it has ended by then.
+    report_delay: float = 0  # Seconds until its start is reported. If it ends sooner, only its end is.
     turn: tuple[str, float] | None = None  # The process that must end first, and how many seconds to wait for that.
     is_killed: bool = False  # The launch was signalled while it waited in the agent, so it only has to be reported.
     refusal: str = ""  # Why the process cannot start, if the agent knows that already.

@@ -76,8 +76,8 @@ def _converted(old: Record, records: Mapping[str, Record], notes: Record | None)
     new = {name: old[name] for name in ("key", "pid", "status", "error", "limitation", "leader", "birth", "parent")}
     new["stage"] = (Stage.RUNNING if old["running"] else Stage.ENDED).name
     if old["running"]:
-        new |= {"group": _cgroup(old["key"], records), "notes": notes, "survives": SURVIVES_SECONDS}
-        new["is_adopted"] = notes is None or notes.get("has_image", False)
+        new |= {"cgroup": _cgroup(old["key"], records), "notes": notes, "survives": SURVIVES_SECONDS}
+        new["uses_runc"] = notes is None or notes.get("has_image", False)
         if notes is None or not old["pid"]:  # Its GPUs and its image, or its plan, were lost with the supervisor.
             new |= {"stage": Stage.CLEARING.name, "pid": old["pid"] or -1, "status": None}
             new["error"] = "its supervisor died, or the machine restarted"

@@ -13,7 +13,7 @@ from offerd.runtime.supervisor.system.loop import Timer
 class Stage(IntEnum):
     """The journal stores these names."""
 
-    WAITING = auto()  # For its turn in a series, or to be made ready for that.
+    WAITING = auto()  # Nothing has been done for it, since an earlier process of its series has the slot.
     QUEUED = auto()  # Waiting for a fork: that of its provisioner, or its own.
     PREPARING = auto()  # The provisioner fetches its files or its image.
     STARTING = auto()  # Forked, and not yet running its program.
@@ -24,7 +24,7 @@ class Stage(IntEnum):
 
 
 class Step(IntEnum):
-    TURN = auto()
+    BEGIN = auto()
     FORK_PROVISIONER = auto()
     PROVISIONED = auto()
     FORK = auto()
@@ -38,7 +38,7 @@ class Step(IntEnum):
 
 _LIVE = [stage for stage in Stage if stage is not Stage.ENDED]
 TRANSITIONS: dict[tuple[Stage, Step], Stage] = {
-    (Stage.WAITING, Step.TURN): Stage.QUEUED,
+    (Stage.WAITING, Step.BEGIN): Stage.QUEUED,
     (Stage.QUEUED, Step.FORK_PROVISIONER): Stage.PREPARING,
     (Stage.PREPARING, Step.PROVISIONED): Stage.QUEUED,
     (Stage.PREPARING, Step.FORK): Stage.STARTING,  # In an image, the provisioner has had runc fork the process.
@@ -52,11 +52,13 @@ TRANSITIONS: dict[tuple[Stage, Step], Stage] = {
     **{(stage, Step.REBOOT): Stage.ENDED for stage in _LIVE},  # Nothing is left to clear.
 }
 
-# Attributes, by their keys in reports and in the journal.
-_OUTCOME = {name: name for name in ("pid", "status", "error", "limitation", "peak_memory", "seconds", "is_dropped")}
-_RECORDED = _OUTCOME | {"group": "cgroup", "is_adopted": "uses_runc"}
-_RECORDED |= {it: it for it in ("parent", "marker", "survives", "notes", "logs", "leader", "birth", "leader_status")}
-_RECORDED |= {"signal": "last_signal", "stop_signal": "stop_signal", "pipes": "pipes"}
+# These attributes are keys of reports and of the journal too, so their names change only with `protocol.VERSION`.
+_OUTCOME = ("pid", "status", "error", "limitation", "peak_memory", "seconds", "is_dropped")
+_RECORDED = (
+    *_OUTCOME,
+    *("parent", "marker", "survives", "notes", "cgroup", "pipes", "logs"),
+    *("leader", "birth", "leader_status", "uses_runc", "last_signal", "stop_signal"),
+)
 
 
 class SupervisedProcess:
@@ -70,14 +72,16 @@ class SupervisedProcess:
         self.survives = plan.survives if plan else 0
         self.notes = plan.notes if plan else None
         self.cgroup, self.pipes = "", key  # Their names. Both may be those of an earlier process: see `spares`.
-        self.terms, self.cgroup_made_at = "", 0.0
+        self.spare_terms = ""  # See `spares.terms_of`. Empty if its cgroup must not go to another process.
+        self.cgroup_made_at = 0.0
         self.report_delay = plan.report_delay if plan else 0
         self.logs: LogSpec | None = None
         self.leader = 0  # The PID that leads its session: first the provisioner's, and then its own.
         self.birth = ""  # The leader's `procfs.birth`.
         self.leader_status: int | None = None
         self.child: Child | None = None  # The leader, until it runs its program or has failed to.
-        self.uses_runc = self.is_abandoned = False  # An abandoned process is stopped because its agent stayed away.
+        self.uses_runc = False
+        self.is_abandoned = False  # It is being stopped because its agent has stayed away.
         self.pid = self.last_signal = 0
         self.has_nested_runc = False  # For a nested container, runc has made cgroups of this one's name too.
         self.stop_signal = 0  # A DOCKER container's. See `STOP_SIGNAL_FILE`.
@@ -85,7 +89,7 @@ class SupervisedProcess:
         self.is_suspended = False  # It counts as ended by SIGTERM, but its exit would kill the rest of its namespace.
         self.timer: Timer | None = None  # Ends its wait for its turn, and later its `report_delay`.
         self.successor: SupervisedProcess | None = None  # The next of its series.
-        self.is_early = False  # It is made ready ahead of its turn, and has yet to get that.
+        self.is_early = False  # Its child is made ahead of its turn, and that turn has not come yet.
         self.is_launched = True  # False from `prepare` until `launch`. Meanwhile it is neither recorded nor reported.
         self.is_dropped = False  # Its turn did not come.
         self.status: int | None = None
@@ -95,7 +99,7 @@ class SupervisedProcess:
 
     @property
     def awaits_turn(self) -> bool:
-        """It is not in the journal until then, so the next supervisor does not know it."""
+        """A process that awaits its turn is not in the journal, so the next supervisor does not know it."""
         return self.stage is Stage.WAITING or self.is_early
 
     def advance(self, step: Step) -> None:
@@ -127,15 +131,15 @@ class SupervisedProcess:
             return False
         return bool(self.leader)
 
-    def _fields(self, attributes: dict[str, str]) -> Record:
-        return {key: getattr(self, name) for key, name in attributes.items()}
+    def _fields(self, names: Sequence[str]) -> Record:
+        return {name: getattr(self, name) for name in names}
 
 
 def restore(record: Record) -> SupervisedProcess:
     """Read an earlier supervisor's entry in the journal."""
     process = SupervisedProcess(record["key"], stage=Stage[record["stage"]])
-    for key in record.keys() & (_OUTCOME if process.stage is Stage.ENDED else _RECORDED):
-        setattr(process, _RECORDED[key], record[key])
+    for name in record.keys() & (_OUTCOME if process.stage is Stage.ENDED else _RECORDED):
+        setattr(process, name, record[name])
     process.logs = process.logs and LogSpec(*process.logs)
     if record.get("plan") and process.stage is not Stage.ENDED:
         process.plan = LaunchPlan(**record["plan"])

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from offerd.runtime.supervisor.processes.process import SupervisedProcess
 from offerd.runtime.supervisor.protocol import MEGABYTE, LaunchPlan
 from offerd.runtime.supervisor.system.loop import EventLoop, Timer
 
@@ -16,20 +17,26 @@ MAX_AGE_SECONDS = 1.0
 MAX_PEAK_BYTES = 4 * MEGABYTE
 
 
+def is_brief(plan: LaunchPlan) -> bool:
+    """Whether the process may be brief, and needs nothing but a cgroup and pipes."""
+    return bool(plan.report_delay) and not (plan.prelude or plan.parent or plan.stdio)
+
+
 def terms_of(plan: LaunchPlan) -> str:
     """Equal for processes that may follow each other in one cgroup. Empty for one that needs its own."""
-    is_plain = plan.report_delay and not (plan.prelude or plan.parent or plan.stdio)
-    return repr((plan.tenant, plan.user, plan.limits)) if is_plain else ""
+    return repr((plan.tenant, plan.user, plan.limits)) if is_brief(plan) else ""
 
 
-def is_fit(made_at: float, peak_memory: int) -> bool:
-    return 0 < peak_memory <= MAX_PEAK_BYTES and time.monotonic() < made_at + MAX_AGE_SECONDS
+def is_fit(ended: SupervisedProcess) -> bool:
+    """Whether the process's cgroup may become a spare, if it is empty."""
+    is_young = time.monotonic() < ended.cgroup_made_at + MAX_AGE_SECONDS
+    return bool(ended.spare_terms) and is_young and not ended.limitation and 0 < ended.peak_memory <= MAX_PEAK_BYTES
 
 
 class Spares:
     def __init__(self, loop: EventLoop, remove: Callable[[str], None]) -> None:
         self._loop, self._remove = loop, remove
-        self._by_terms: dict[str, dict[str, tuple[float, Timer]]] = {}  # Then by name: when it was made.
+        self._by_terms: dict[str, dict[str, tuple[float, Timer]]] = {}  # Each spare's time of making, by name.
 
     def put(self, terms: str, name: str, made_at: float) -> None:
         timer = self._loop.call_later(made_at + MAX_AGE_SECONDS - time.monotonic(), partial(self._expire, terms, name))

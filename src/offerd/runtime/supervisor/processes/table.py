@@ -45,9 +45,9 @@ class ProcessTable:
         self.live: dict[str, SupervisedProcess] = {}  # Those that are not ENDED.
         self.leaders: dict[int, SupervisedProcess] = {}  # By the PID that leads the session.
         self.due_forks: dict[SupervisedProcess, tuple[Step, Callable[[], Child]]] = {}
-        self.unreleased: set[Child] = set()  # Their launches may not be in the journal yet.
+        self.unreleased: set[Child] = set()  # Children that have their turn, and may not be in the journal yet.
         self._nested: dict[str, set[SupervisedProcess]] = {}  # By the key of their parent container.
-        self._passed_on: set[str] = set()  # The cgroups that have outlived the process that they are named for.
+        self._passed_on: set[str] = set()  # The cgroups that are spares, or that a later process has taken over.
         self.spares = spares.Spares(loop, self._remove_spare)
         self._queue: ProvisioningQueue[SupervisedProcess] = ProvisioningQueue()
         self._preparing: set[SupervisedProcess] = set()
@@ -114,7 +114,7 @@ class ProcessTable:
         process = self.live.get(key)
         if process.stage not in (Stage.WAITING, Stage.CLEARING) if process else key in self._nested:
             if process:
-                process.terms = ""
+                process.spare_terms = ""
             try:
                 self._cgroups.limit(process.cgroup if process else key, limits)
             except OSError as error:
@@ -143,8 +143,11 @@ class ProcessTable:
         return process
 
     def _pass_turn(self, earlier: SupervisedProcess, process: SupervisedProcess) -> None:
-        """One that never ran may have ended before its own turn, while another still has the resources."""
-        self._give_turn(process) if earlier.pid > 0 else self._drop(process)
+        """If `earlier` never ran, the process before it may still have the slot, so `process` is dropped."""
+        if earlier.pid > 0:
+            self._give_turn(process)
+        else:  # In the loop's next pass, since dropping a long series at once would overflow the stack.
+            process.set_timer(self._loop.call_later(0, partial(self._drop, process)))
 
     def _drop(self, process: SupervisedProcess) -> None:
         if process.awaits_turn:
@@ -162,17 +165,17 @@ class ProcessTable:
                 self._listen(process, child)
 
     def _begin_early(self, process: SupervisedProcess | None) -> None:
-        """Do all but release the child, while its slot is in use or its launch is being stored."""
-        if process and process.stage is Stage.WAITING and process.plan and spares.terms_of(process.plan):
+        """Make a brief process's child while its slot is in use, or its launch is being stored. The child waits."""
+        if process and process.stage is Stage.WAITING and process.plan and spares.is_brief(process.plan):
             process.is_early = True
             self._begin(process)
 
     def _begin(self, process: SupervisedProcess) -> None:
         plan = process.plan
         assert plan
-        process.advance(Step.TURN)
-        process.terms, process.cgroup_made_at = spares.terms_of(plan), time.monotonic()
-        if spare := self.spares.take(process.terms):
+        process.advance(Step.BEGIN)
+        process.spare_terms, process.cgroup_made_at = spares.terms_of(plan), time.monotonic()
+        if spare := self.spares.take(process.spare_terms):
             process.cgroup, process.cgroup_made_at = spare
             process.pipes = process.cgroup
         with self._clearing_on_error(process):
@@ -204,7 +207,7 @@ class ProcessTable:
         if parent and parent.stage is not Stage.RUNNING:
             raise ValueError("the container that it was to run in is not running")
         if parent:
-            parent.terms = ""
+            parent.spare_terms = ""
             parent.has_nested_runc |= not plan.program
         if plan.parent:
             siblings = self._nested.setdefault(plan.parent, set())
@@ -481,15 +484,14 @@ class ProcessTable:
         self.due_forks.pop(process, None)
         self.leaders.pop(process.leader, None)
         process.signal_group(signal.SIGKILL)
-        if process.pid:
-            process.peak_memory = self._cgroups.peak_memory(process.cgroup) or process.peak_memory
+        # The memory of a child that ran no program was the supervisor's.
+        process.peak_memory = process.pid and (self._cgroups.peak_memory(process.cgroup) or process.peak_memory)
         if cause := self._out_of_memory(process):
             process.limitation, process.error = "mem", cause
             self._record(process)  # The kernel's count of kills goes with the cgroup.
         for nested in list(self._nested.get(process.key, ())):
             self.signal(nested.key, signal.SIGKILL)
-        is_fit = process.terms and not process.limitation and spares.is_fit(process.cgroup_made_at, process.peak_memory)
-        if is_fit and self._cgroups.is_empty(process.cgroup):
+        if spares.is_fit(process) and self._cgroups.is_empty(process.cgroup):
             self._passed_on.add(process.cgroup)
             self.flusher.flush(process.key, process.pipes)
         else:
@@ -519,7 +521,7 @@ class ProcessTable:
         elif cause_of_loss:
             self._remove_spare(process.cgroup)
         else:
-            self.spares.put(process.terms, process.cgroup, process.cgroup_made_at)
+            self.spares.put(process.spare_terms, process.cgroup, process.cgroup_made_at)
         if process in (siblings := self._nested.get(process.parent, set())):
             siblings.remove(process)
             if not siblings:
@@ -530,7 +532,7 @@ class ProcessTable:
             return
         successor, process.successor = process.successor, None
         has_successor = bool(successor and successor.awaits_turn)
-        self._report(process.report(), may_wait=has_successor)  # Its resources are not free, so nobody waits for this.
+        self._report(process.report(), may_wait=has_successor)  # The slot stays in use, so the report is not urgent.
         if successor and has_successor:
             self._pass_turn(process, successor)
 
