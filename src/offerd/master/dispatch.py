@@ -26,6 +26,7 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
 from offerd.wire.steps import Job, Steps
+from offerd.wire.text import mend_in_steps
 
 _SUBSCRIBE, _ACCEPT = Call.SUBSCRIBE, Call.ACCEPT
 
@@ -166,7 +167,7 @@ def _own_roles(framework: Framework, call: Call.Suppress | Call.Revive) -> Steps
 
 def _request(master: Master, framework: Framework, call: Call.Request) -> Job:
     framework.asked_at = master.clock.monotonic()
-    yield from codec.mend_in_steps(call)
+    yield from mend_in_steps(call)
     yield from master.allocator.request_in_steps(framework.account, call.requests[:])
 
 

@@ -12,11 +12,12 @@ from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework
 from offerd.master.validation.operations import InvalidOffersError
 from offerd.model.errors import InvalidError
-from offerd.wire import codec, ids
+from offerd.wire import ids
 from offerd.wire.counting import MAX_OPERATIONS
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.steps import PAUSE, Job, Steps
+from offerd.wire.text import mend_in_steps
 
 Operation = pb.Offer.Operation
 
@@ -150,4 +151,4 @@ def _in_full(operation: views.Offer.Operation) -> Steps[pb.Offer.Operation]:
     for field, _ in full.ListFields():
         if field.name not in ("type", "id", Operation.Type.Name(full.type).lower()):
             full.ClearField(field.name)  # type: ignore[arg-type]
-    return (yield from codec.mend_in_steps(full))
+    return (yield from mend_in_steps(full))

@@ -33,10 +33,11 @@ class Usage:
         # Up to this time, earlier masters have charged for what they knew of.
         self.inherited_until = min(history.charged_until or clock.time(), clock.time())
 
-    def start(self, framework: Framework, allocation: Allocation) -> Meter:
+    def start(self, framework: Framework, allocation: Allocation, count: int = 1) -> Meter:
+        """Begin to count so many allocations of this one's role and size."""
         meter = self.meter(framework, allocation.client.role.name, allocation.resources)
-        meter.count += 1
-        meter.seconds -= self._clock.monotonic() - self._read_at
+        meter.count += count
+        meter.seconds -= count * (self._clock.monotonic() - self._read_at)
         return meter
 
     def stop(self, meter: Meter) -> None:
@@ -54,12 +55,12 @@ class Usage:
             meter = self._meters[key] = Meter(framework, role, resources.quantities)
         return meter
 
-    def charge_arrears(self, meter: Meter, start: float, end: float) -> None:
+    def charge_arrears(self, meter: Meter, start: float, end: float, count: int = 1) -> None:
         """Charge for work that ran while no master counted it. Work within the same whole seconds shares a span."""
         if start < end:
             if not self._has_changed:
                 self._begin_changes()
-            self._arrears[floor(start), ceil(end)][meter] += end - start
+            self._arrears[floor(start), ceil(end)][meter] += count * (end - start)
 
     def unread(self) -> list[tuple[Span, list[Charge]]]:
         """The usage that is not in the history yet."""

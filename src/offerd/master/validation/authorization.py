@@ -11,9 +11,9 @@ from offerd.model.resources.kinds import Kind
 from offerd.model.resources.operations import Conversion, Operation
 from offerd.wire import ids
 from offerd.wire.cache import BoundedCache
-from offerd.wire.codec import mend_text
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.text import mend_text
 
 # The tasks of a job share these parts, so each is parsed once.
 _executors: BoundedCache[bytes, pb.ExecutorInfo] = BoundedCache(lambda it: mend_text(pb.ExecutorInfo.FromString(it)))

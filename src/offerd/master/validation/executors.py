@@ -7,10 +7,11 @@ from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
 from offerd.model.resources.algebra import UNIT, format_scalar
 from offerd.model.resources.decoding import require_few_resources
-from offerd.wire import codec, ids
+from offerd.wire import ids
 from offerd.wire.cache import BoundedCache, total_length
 from offerd.wire.framing import fields
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.text import mend_text
 
 Executor = pb.ExecutorInfo
 
@@ -38,7 +39,7 @@ def spec_of(info: pb.ExecutorInfo, role: str) -> ExecutorSpec:
 
 def _for_task(key: tuple[bytes, str, bytes]) -> ExecutorSpec:
     framework_id, role, encoded = key
-    info = codec.mend_text(Executor.FromString(encoded))
+    info = mend_text(Executor.FromString(encoded))
     if not info.HasField("framework_id"):
         info.framework_id.MergeFromString(framework_id)
     spec = _check(info, framework_id, role)
@@ -53,7 +54,7 @@ def _for_task(key: tuple[bytes, str, bytes]) -> ExecutorSpec:
 
 def _for_group(key: tuple[bytes, str, bytes]) -> ExecutorSpec:
     framework_id, role, encoded = key
-    info = codec.mend_text(Executor.FromString(encoded))
+    info = mend_text(Executor.FromString(encoded))
     spec = _check(info, framework_id, role)
     if info.type == Executor.UNKNOWN:
         raise InvalidError("'ExecutorInfo.type' must be set to 'DEFAULT' or 'CUSTOM'")

@@ -8,10 +8,10 @@ from offerd.master.state.records import Capability, capabilities_of, roles_of
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
 from offerd.model.roles import DEFAULT_ROLE, require_few_roles, validate_role
-from offerd.wire.codec import mend_in_steps
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
 from offerd.wire.steps import Steps
+from offerd.wire.text import mend_in_steps
 
 MAX_DURATION_SECONDS = 2**63 / 1e9  # Mesos keeps nanoseconds in 64 bits.
 

@@ -15,10 +15,11 @@ from offerd.master.validation.operations import AcceptContext
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
 from offerd.model.resources.algebra import to_float
-from offerd.wire import codec, ids
+from offerd.wire import ids
 from offerd.wire.cache import BoundedCache
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.text import mend_text
 
 M = TypeVar("M", bound=Message)
 
@@ -109,7 +110,7 @@ def _cached_check(kind: type[M], check: Callable[[M], None], context: str) -> Bo
 
     def checked(encoded: bytes) -> bytes:
         try:
-            check(message := codec.mend_text(kind.FromString(encoded)))
+            check(message := mend_text(kind.FromString(encoded)))
         except InvalidError as error:
             raise InvalidError(f"{context}: {error}") from None
         return message.SerializeToString()

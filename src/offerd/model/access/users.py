@@ -3,7 +3,6 @@
 The operator client reads these records too, so this module imports no protobuf.
 """
 
-import hashlib
 import posixpath
 import re
 from enum import StrEnum
@@ -91,11 +90,15 @@ def record_of(login: Login) -> UserRecord:
 
 def digest_of(secret: bytes) -> bytes:
     """A fast hash is enough, since the master draws each secret at random, and nobody can guess 264 bits."""
+    import hashlib  # Every client imports this module, and few need a hash.
+
     return hashlib.sha256(secret).digest()
 
 
 def cram_key_of(secret: bytes) -> bytes:
     """HMAC replaces a key of over 64 bytes by its hash. So this checks CRAM-MD5, and does not reveal the secret."""
+    import hashlib
+
     return hashlib.md5(secret).digest()
 
 

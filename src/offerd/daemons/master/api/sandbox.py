@@ -35,11 +35,11 @@ from offerd.model.tasks import TERMINAL_TASK_STATES, container_of, sandbox_of
 from offerd.net.callers import Caller
 from offerd.net.http import Request, Response, Takeover, chunk
 from offerd.wire import ids
-from offerd.wire.codec import mend_text
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 from offerd.wire.proto.agent_pb2 import Response as AgentResponse
 from offerd.wire.proto.statistics_pb2 import ResourceStatistics
+from offerd.wire.text import mend_text
 
 MAX_READ_BYTES = 256 << 10
 TEXT_BYTES = 64 << 10  # So much of a file is rendered at once.

@@ -25,11 +25,11 @@ from offerd.model.resources.decoding import decode_entry, from_entries
 from offerd.model.services import address_of
 from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire import ids
-from offerd.wire.codec import mend_text
 from offerd.wire.json.pieces import json_object
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.steps import Pieces, Steps
+from offerd.wire.text import mend_text
 
 
 class _Group(NamedTuple):
