@@ -143,7 +143,7 @@ def test_the_map_shows_a_hold_with_its_job_and_its_start(busy, visit):
     hold = rows(page, "Holds").filter(has_text="big")
     expect(hold).to_have_text(re.compile(f"bigjob {busy.jobs['big']}researchnode10.*starts in 1 h (29|30) min"))
     page.locator("canvas").hover(position={"x": 50, "y": 9})
-    expect(page.locator(".tip.floating")).to_have_text(re.compile("node10.*Held forbig.*starts in 1 h"))
+    expect(page.locator(".tip")).to_have_text(re.compile("node10.*Held forbig.*starts in 1 h"))
     check(page)
 
 

@@ -11,7 +11,7 @@ const [STOP_WORK, START_WORK] = [{ do: "stop-work" }, { do: "start-work" }];
 const ENDED_TASK = /FINISHED|FAILED|KILLED|ERROR|LOST|DROPPED|GONE|UNREACHABLE/;
 
 /** The words of a command. A name that looks like an option goes after `--`. */
-function words(verb, names, options = []) {
+function commandOf(verb, names, options = []) {
   const given = options.filter(Boolean);
   return String(names[0]).startsWith("-") ? [verb, ...given, "--", ...names] : [verb, ...names, ...given];
 }
@@ -32,7 +32,7 @@ export function cancelJob({ id, name, state, may_control }) {
     question: `Cancel job ${id}, ${name}?`,
     detail: "Its running tasks are killed, and no more start. Jobs that come after it are skipped.",
     isHarmful: true,
-    command: () => words("cancel", [id]),
+    command: () => commandOf("cancel", [id]),
     call: () => callJobs("cancel", { name: id }).then(() => `Job ${id} is cancelled.`),
   });
 }
@@ -45,7 +45,7 @@ export function resubmitFailed({ id, name, count, succeeded, ended, may_resubmit
     right: START_WORK,
     question: `Run the failed tasks of job ${id}, ${name}, again?`,
     detail: `A new job with the same settings runs the ${counted(count - succeeded, "task")} that did not succeed.`,
-    command: () => words("resubmit", [id], ["--failed"]),
+    command: () => commandOf("resubmit", [id], ["--failed"]),
     call: () => callJobs("resubmit", { name: id, only_failed: true, token }).then(openJob),
   });
 }
@@ -58,7 +58,7 @@ export function scaleService({ name, count, state, settings, may_control }) {
     question: `Scale ${name}?`,
     detail: `It is set to ${counted(count, "instance")}. The next offerd apply sets the count to its file's again.`,
     inputs: () => field("Instances", { name: "count", type: "number", min: 0, value: count, required: true }),
-    command: (given) => words("scale", [name, Number(given.count)]),
+    command: (given) => commandOf("scale", [name, Number(given.count)]),
     call: async (given) => {
       const service = await callJobs("scale", { name, count: Number(given.count) });
       return `${name} is set to ${counted(service.count, "instance")}.`;
@@ -74,7 +74,7 @@ export function rollBack({ name, version, state, may_control }) {
     question: `Roll ${name} back from version ${version}?`,
     detail: "A rolling update replaces its instances with those of the previous healthy version.",
     isHarmful: true,
-    command: () => words("rollback", [name]),
+    command: () => commandOf("rollback", [name]),
     call: () => callJobs("rollback", { name }).then((it) => `${name} is going back to version ${it.version}.`),
   });
 }
@@ -86,7 +86,7 @@ export function triggerSchedule({ name, may_control }) {
     right: START_WORK,
     question: `Run ${name} now?`,
     detail: "The jobs that come after it follow, as always.",
-    command: () => words("trigger", [name]),
+    command: () => commandOf("trigger", [name]),
     call: () => callJobs("trigger", { name }).then(openJob),
   });
 }
@@ -99,7 +99,7 @@ export function pauseSchedule({ name, paused, may_control }) {
     right: START_WORK,
     question: `${label} ${name}?`,
     detail: paused ? "Its runs start again when they are due." : "No more runs start. One that has begun goes on.",
-    command: () => words(verb, [name]),
+    command: () => commandOf(verb, [name]),
     call: () => callJobs(verb, { name }).then(() => `${name} is ${verb}d.`),
   });
 }
@@ -112,7 +112,7 @@ export function killTask({ id, name, state, framework_id: framework }) {
     question: `Kill the task ${name || id}?`,
     detail: "It gets SIGTERM, and SIGKILL after its grace period. Its framework is told, and may start another.",
     isHarmful: true,
-    command: () => words("kill", [id], ["--framework", framework]),
+    command: () => commandOf("kill", [id], ["--framework", framework]),
     call: async () => {
       await post("kill", { form: { frameworkId: framework, taskId: id }, read: "text" });
       return `${name || id} is being killed.`;
@@ -128,7 +128,7 @@ export function drainAgent({ id, hostname, state, tasks }) {
     question: `Drain ${hostname}?`,
     detail: `It has ${counted(tasks, "task")}. All are killed, after any notice that they ask for, and no more start.`,
     isHarmful: true,
-    command: () => words("drain", [id]),
+    command: () => commandOf("drain", [id]),
     call: () => callOperator("DRAIN_AGENT", { agent_id: { value: id } }).then(() => `${hostname} is draining.`),
   });
 }
@@ -141,7 +141,7 @@ export function reactivateAgent({ id, hostname, state }) {
     right: { do: isDraining ? "cancel-drain" : "reactivate" },
     question: `Put ${hostname} back in service?`,
     detail: `New tasks start there again.${isDraining ? " Those that are being killed still end." : ""}`,
-    command: () => (isDraining ? words("drain", [id], ["--cancel"]) : words("reactivate", [id])),
+    command: () => (isDraining ? commandOf("drain", [id], ["--cancel"]) : commandOf("reactivate", [id])),
     call: async () => {
       await callOperator("REACTIVATE_AGENT", { agent_id: { value: id }, cancel_drain: isDraining });
       return `${hostname} is back in service.`;
@@ -158,7 +158,7 @@ export function markGone({ id, hostname, state }) {
     question: `Remove ${name} for good?`,
     detail: "Frameworks are told that its tasks are gone. If it still runs, it is shut down. This cannot be undone.",
     isHarmful: true,
-    command: () => words("mark-gone", [id]),
+    command: () => commandOf("mark-gone", [id]),
     call: () => callOperator("MARK_AGENT_GONE", { agent_id: { value: id } }).then(() => `${name} is gone.`),
   });
 }
@@ -218,7 +218,7 @@ export function changeQuota(role) {
       checkbox("Allow a guarantee beyond capacity, or a limit below present use", { name: "force" }),
     ],
     command: (given) =>
-      words("quota", [role.name], [...KINDS.flatMap((kind) => option(given, kind)), given.force && "--force"]),
+      commandOf("quota", [role.name], [...KINDS.flatMap((kind) => option(given, kind)), given.force && "--force"]),
     call: async (given) => {
       // The call replaces the whole quota, so what was not edited is read again, as `offerd quota` does.
       const [latest = { guarantee: {}, limit: {} }] = (await get("roles", { role: role.name, limit: 1 })).roles;

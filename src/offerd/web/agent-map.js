@@ -25,15 +25,16 @@ const MAX_HOLDS = 10;
 const MAX_NAMED = 3; // The agents that are named for one hold.
 const LARGE_GROUP = 600; // A group with more agents takes the whole width.
 const LOST = ["disconnected", "unreachable", "recovering", "gone", "removed"];
-const SIZES = [
+// Pairs of the most agents, and the distance between their squares in pixels.
+const PITCHES = [
   [60, 36],
   [300, 24],
   [1500, 16],
   [Infinity, 10],
-]; // Pairs of the most agents, and the distance between their squares in pixels.
+];
 
 export function agentMap(scope, none) {
-  const [groups, held, tip] = [h("div.map"), h("div.holds"), h("div.tip.floating", { hidden: true })];
+  const [groups, held, tip] = [h("div.map"), h("div.holds"), h("div.tip", { hidden: true })];
   const probe = h("i", { hidden: true });
   const resource = choice(scope, "Color by", "resource", resourceChoices({}));
   const group = choice(scope, "Group by", "group", [["", "Nothing"]]);
@@ -52,7 +53,7 @@ export function agentMap(scope, none) {
     const byId = new Map(cells.map((cell) => [cell.id, cell]));
     for (const hold of holds) for (const id of hold.agents) if (byId.has(id)) byId.get(id).hold ??= hold;
     const parts = grouped(cells);
-    const pitch = SIZES.find(([most]) => cells.length <= most)[1];
+    const pitch = PITCHES.find(([most]) => cells.length <= most)[1];
     resource.offer(resourceChoices(resources));
     group.offer([["", "Nothing"], ...attributes.map((name) => [name, name])]);
     groups.classList.toggle("grouped", parts.length > 1);

@@ -1,13 +1,9 @@
 // Making and updating elements. Text only ever becomes a text node, so a name that holds markup stays a name.
 
-const SVG_TAGS = new Set(["svg", "path", "line", "text"]);
-
 /** `h("td.number", {title}, ...children)`. Children may be nested in lists, and null, false and undefined are left out. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const element = SVG_TAGS.has(tag)
-    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
-    : document.createElement(tag);
+  const element = document.createElement(tag);
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
     if (isNothing(value)) continue;

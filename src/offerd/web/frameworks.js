@@ -1,4 +1,4 @@
-// Frameworks, and the offers that they hold.
+// Frameworks, and the offers that they have not answered.
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
@@ -129,7 +129,7 @@ export function offers(scope) {
   const fields = () => picked(...names, "search", "user");
   const only = (framework) => changed({ framework, ...FIRST_PAGES });
   const columns = [
-    ["Held by", frameworkLink],
+    ["Offered to", frameworkLink],
     ["Roles", (row) => roleLinks(row.roles, MAX_ROLES), "wide"],
     ["Offers", (row) => h("a", { href: only(row.framework_id) }, counted(row.offers, "offer"))],
     ["Agents", (row) => number(row.agents), "right.wide"],
@@ -147,7 +147,7 @@ export function offers(scope) {
   scope.onChange(follow);
   follow();
   return [
-    heading("Offers", muted("What frameworks hold and have not answered, longest first.")),
+    heading("Offers", muted("What frameworks have been offered and have not answered, oldest first.")),
     card("", [finder(scope, "Search framework, role or agent"), filters(scope, ...names)], holders),
     each,
   ];
@@ -155,12 +155,12 @@ export function offers(scope) {
 
 export function offerList(scope, fields, size) {
   const columns = [
-    here().view !== "framework" && ["Held by", frameworkLink, here().view === "offers" ? "wide" : ""],
+    here().view !== "framework" && ["Offered to", frameworkLink, here().view === "offers" ? "wide" : ""],
     ["Role", (row) => roleLink(row.role), "wide"],
     here().view !== "agent" && ["Agent", agentLink],
     ["Resources", (row) => h("div.wrapped", amounts(row.resources))],
     ["For request", (row) => (row.request ? h("span.name", row.request) : muted("–")), "wide"],
-    ["Held for", (row) => duration(row.age), "right"],
+    ["Age", (row) => duration(row.age), "right"],
   ];
   return list(scope, "offers", {
     fields,

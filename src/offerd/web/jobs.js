@@ -92,7 +92,7 @@ function stateTabs(counts) {
   return shown.length > 0 && [tab("", all), shown.map((it) => tab(it, counts[it] ?? 0))];
 }
 
-/** In a `brief` table, a narrow card has room for every column. */
+/** With `isBrief`, the table has so few columns that a narrow card has room for them. */
 export function jobTable(
   label,
   rows,

@@ -18,7 +18,7 @@ export function log(scope, source) {
   const body = h("div.panel", notice, text, footer);
   const [drawLines, search] = [lineDrawer(text), logSearch(scope, text, () => readOn())];
   let [held, asked] = [];
-  let isSought = "file" in here().fields; // If so, the card is scrolled to once it has its answer.
+  let isSought = "file" in here().fields; // An address that names a file scrolls to the card, once that has loaded.
 
   const isFollowing = () =>
     text.scrollHeight - text.scrollTop - text.clientHeight < 4 &&

@@ -113,7 +113,7 @@ function tiles({ agents, frameworks, tasks, offers, offered, requests }, { jobs,
       tile("jobs", "Running jobs", jobs.running, tally({ waiting: jobs.waiting, failed: jobs.failed }), "None waits"),
     services && tile("services", "Running services", services.running, tally(services, "running"), "All are healthy"),
     tile("tasks", "Running tasks", tasks.TASK_RUNNING, tally(tasks, "TASK_RUNNING"), "None has ended"),
-    tile("offers", "Open offers", offers, [], offers ? `${counted(offered.cpus ?? 0, "CPU")} in all` : "None is held"),
+    tile("offers", "Open offers", offers, [], offers ? `${counted(offered.cpus ?? 0, "CPU")} in all` : "None is open"),
     tile("waiting", "Waiting requests", requests, [], requests ? "See why" : "Nothing waits"),
   );
 }
