@@ -3,7 +3,8 @@
 The shell answers a call only once the store is durable, and so never shows what a crash could undo.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -18,7 +19,7 @@ from offerd.jobs.services.service import Service
 from offerd.jobs.state.attempts import End
 from offerd.jobs.state.history import PastAttempt
 from offerd.jobs.state.state import State
-from offerd.jobs.state.stored import Attempt, Owner, Settings, StoredJob, Submitter
+from offerd.jobs.state.stored import Attempt, Owner, Settings, StoredDefinition, StoredJob, Submitter, Version
 from offerd.jobs.state.world import World
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.listings.jobs import AttemptState, Change, JobState
@@ -28,6 +29,7 @@ from offerd.wire.steps import Steps
 
 MAX_NAMED = 5000  # Services and job definitions together. One user may have half.
 MAX_TOKEN_LENGTH = 100
+FORGET_SUBMITTERS_SECONDS = 300.0  # Each time takes a look at every job.
 
 
 class JobsCore:
@@ -43,6 +45,7 @@ class JobsCore:
         self.services.resume()
         for framework in self.state.frameworks.values():
             framework.resume()
+        self._keep_forgetting_submitters()
 
     # Finding things. What the caller may not see does not exist for her.
 
@@ -63,6 +66,12 @@ class JobsCore:
         ):
             raise NotFoundError(f"No file has defined a job {name[:100]!r}. 'offerd schedules' lists those that are.")
         return found
+
+    def lasting_settings(self) -> Iterator[StoredDefinition | Version]:
+        """The records of all job definitions, and of all versions of services."""
+        yield from (it.stored for it in self.schedules.by_name.values())
+        for service in self.services.by_name.values():
+            yield from service.stored.versions.values()
 
     # Jobs.
 
@@ -172,6 +181,12 @@ class JobsCore:
 
     def downtimes_changed(self) -> None:
         self.services.converge_all()
+
+    def _keep_forgetting_submitters(self) -> None:
+        if any(it.is_dormant for it in self.state.frameworks.values()):
+            kept = chain(self.queue.by_id.values(), self.lasting_settings())
+            self.state.forget_frameworks(in_use={it.framework for it in kept})
+        self.state.clock.call_later(FORGET_SUBMITTERS_SECONDS, self._keep_forgetting_submitters)
 
     def _check_room(self, submitter: Submitter) -> None:
         self.state.check_room(submitter)

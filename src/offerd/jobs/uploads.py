@@ -6,7 +6,7 @@ import msgspec
 
 from offerd.jobs.access import Caller
 from offerd.jobs.core import JobsCore
-from offerd.jobs.state.stored import Owner, StoredDefinition, Version
+from offerd.jobs.state.stored import Owner
 from offerd.model.uploads import DIGEST_PREFIX, UploadsOfJobs
 from offerd.wire.steps import Steps
 
@@ -32,12 +32,10 @@ def uploads_of_jobs(core: JobsCore, caller: Caller) -> Steps[UploadsOfJobs]:
 
 
 def _stored_settings(core: JobsCore) -> Iterator[tuple[Owner, bytes, bool]]:
-    """Definitions come before jobs, since one that is removed meanwhile may have left a run."""
+    """With whether their job has ended. Definitions come first, since one that is removed meanwhile may leave a run."""
     frameworks, queue = core.state.frameworks, core.queue
-    lasting: list[Version | StoredDefinition] = [it.stored for it in core.schedules.by_name.values()]
-    lasting += (it for service in core.services.by_name.values() for it in service.stored.versions.values())
-    for stored in lasting:
-        yield frameworks[stored.framework].owner, bytes(stored.settings), False
+    for owner, settings in [(frameworks[it.framework].owner, it.settings) for it in core.lasting_settings()]:
+        yield owner, bytes(settings), False
     for job in list(queue.by_id.values()):
         if job.id in queue.by_id:
             yield queue.owner_of(job), queue.encoded_settings_of(job), job.ended is not None

@@ -4,9 +4,11 @@ from itertools import pairwise
 import pytest
 
 from offerd.client.jobs.definitions import BatchJob
+from offerd.jobs import core
 from offerd.jobs.batch import job as job_module
 from offerd.jobs.batch import queue
 from offerd.jobs.state import framework
+from offerd.jobs.state import state as state_module
 from offerd.master import users
 from offerd.model.access.users import User, UserKind
 from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
@@ -299,6 +301,29 @@ def test_an_idle_framework_leaves_the_master_until_there_is_work(sim, monkeypatc
     sim.wait(sim.submit())
     sim.until(lambda: not sim.master.core.frameworks)
     assert states(sim, sim.wait(sim.submit()).id) == ["succeeded"]
+
+
+def test_a_submitter_is_forgotten_with_the_last_of_her_work(sim, monkeypatch):
+    def roles():
+        return [it.role for it in sim.core.state.frameworks.values()]
+
+    monkeypatch.setattr(framework, "IDLE_SECONDS", 1)
+    monkeypatch.setattr(core, "FORGET_SUBMITTERS_SECONDS", 1)
+    monkeypatch.setattr(queue, "MAX_ENDED_JOBS", 1)
+    monkeypatch.setattr(state_module, "MAX_SUBMITTERS", 5)
+    sim.restart()
+    sim.define(yearly={"schedule": "@yearly", "role": "schedule"})
+    sim.deploy(count=0, role="service")
+    for role in ("old", "kept", "newest", "kept"):
+        sim.wait(sim.submit(role=role))
+    with pytest.raises(UnavailableError, match="5 pairs of user and role"):
+        sim.submit(role="next")
+    sim.until(lambda: not sim.master.core.frameworks)
+    sim.advance(10)
+    assert roles() == ["schedule", "service", "kept", "newest"]
+    sim.restart()
+    assert states(sim, sim.wait(sim.submit(role="old")).id) == ["succeeded"]
+    assert list(sim.core.state.frameworks) == [0, 1, 3, 5]
 
 
 def test_a_revoked_users_job_says_why_it_waits_and_can_be_cancelled(sim):

@@ -212,6 +212,8 @@ class JobQueue:
         user = self.owner_of(job).name
         self._counts[user] += sign
         self._bytes[user] += sign * len(self._settings[job.id])
+        if not self._counts[user]:
+            del self._counts[user], self._bytes[user]
 
     def _check_dependencies(self, job: Job) -> None:
         stored = job.stored

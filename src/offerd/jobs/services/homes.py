@@ -29,7 +29,7 @@ class Homes:
             self._table.delete(f"{self._service}/{index}")
 
     def note_use(self, index: int) -> None:
-        """The instance's volume may be newer than a list of agents that is on its way."""
+        """Call this when an instance with a volume ends. A list of agents that is on its way may lack that volume."""
         self._used_at[index] = self._clock.monotonic()
 
     def follow(

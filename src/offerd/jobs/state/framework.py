@@ -99,6 +99,14 @@ class Framework:
         self._timer: Timer | None = None
         self._busy_at = world.clock.monotonic()
 
+    @property
+    def is_dormant(self) -> bool:
+        """Whether the master has no such framework, and no task waits or may yet turn up."""
+        return not (self._timer or self._stored.id or self.attempts)
+
+    def close(self) -> None:
+        del self._matcher  # It refers back to this object.
+
     def resume(self) -> None:
         """Subscribe if the master may know this framework. Call this once the stored attempts are in `attempts`."""
         if self._stored.id:
@@ -199,7 +207,7 @@ class Framework:
                 self._end(attempt, End(AttemptState.LOST, self._world.clock.time(), reason), may_return=True)
             if is_removed:
                 self._forget(attempt)
-        if is_removed or not (self.attempts or self._waiters):  # Or a revoked user's would be tried for ever.
+        if is_removed or not (self.attempts or self._waiters):  # Or a revoked user would be tried for ever.
             self._set_id("")
         self._tick_in(0 if is_removed else RESUBSCRIBE_SECONDS)
 

@@ -1,6 +1,6 @@
 """What jobs, schedules and services share: the world, the history, and each submitter's framework."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import count
 from typing import NamedTuple
 
@@ -36,13 +36,24 @@ class State:
 
     def check_room(self, submitter: Submitter) -> None:
         if len(self.frameworks) >= MAX_SUBMITTERS and submitter not in self._by_submitter:
-            raise UnavailableError(f"{MAX_SUBMITTERS:,} pairs of user and role have had jobs. Use one of those roles.")
+            raise UnavailableError(
+                f"The jobs and services that are kept belong to {MAX_SUBMITTERS:,} pairs of user and role, which is "
+                "the limit. Use a role in which you have work already."
+            )
 
     def framework_of(self, submitter: Submitter) -> Framework:
         if submitter not in self._by_submitter:
             self._table.put(number := next(self._numbers), stored := StoredFramework(submitter))
             self._add(number, stored)
         return self._by_submitter[submitter]
+
+    def forget_frameworks(self, in_use: Container[int]) -> None:
+        """Forget the dormant ones that are not `in_use`. The newest stays, so that no restart uses a number again."""
+        for number, framework in list(self.frameworks.items())[:-1]:
+            if framework.is_dormant and number not in in_use:
+                del self.frameworks[number], self._by_submitter[framework.submitter]
+                self._table.delete(number)
+                framework.close()
 
     def live_attempts(self) -> Iterator[Attempt]:
         for framework in self.frameworks.values():
