@@ -1,8 +1,8 @@
 """A job as its user sees it, and the record of its tasks."""
 
 import asyncio
+import os
 import re
-import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
 
@@ -83,7 +83,7 @@ class TrackedJob(Job):
     def __init__(self, name: str | None, most_unread: int | None = None) -> None:
         if name is not None and not _NAME.fullmatch(name):
             raise InvalidError(f"{name!r} cannot name a job. Use up to 100 letters, digits, '-' and '_'.")
-        super().__init__(name or secrets.token_hex(ID_BYTES), most_unread)
+        super().__init__(name or os.urandom(ID_BYTES).hex(), most_unread)
         self._name, self._pins = name, ImagePins()
         self.uploads: set[Upload] = set()  # Those of all its commands so far.
 
@@ -93,7 +93,7 @@ class TrackedJob(Job):
         task_id = f"{self.id}.{index}{self._suffix(index)}"
         info = describe_task(command, self._name or framework.name, task_id, index, where, variables)
         if command.image:
-            self._pins.apply(info, has_siblings=variables.get("OFFERD_TASK_COUNT") != "1")
+            self._pins.apply(info, variables)
         check_task(info)
         self.uploads.update(command.uploads.values())
         return info
@@ -146,7 +146,7 @@ class TrackedJob(Job):
 
     def _suffix(self, index: int) -> str:
         """The end of a task's ID. A job's name can be used again, also by a later scheduler, but a task's ID cannot."""
-        return f".{secrets.token_hex(4)}" if self._name else ""
+        return f".{os.urandom(4).hex()}" if self._name else ""
 
     def _on_ended(self, before: Task, task: Task, was_killed: bool) -> Task | None:
         """The task as the job's reader is to see it, or None to hide its end. A subclass may start it again here."""

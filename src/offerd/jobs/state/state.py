@@ -84,9 +84,7 @@ class TaskMaker(NamedTuple):
         if limit := self.request.nanoseconds:
             info.max_completion_time.nanoseconds = limit
         if self.command.image:
-            is_alone = variables.get("OFFERD_TASK_COUNT") == "1"
-            pin = "" if is_alone else f"{self.framework.info.id.value}-{self.work}-{self.version}"
-            pin_image(info, pin, image_digest)
+            pin_image(info, variables, f"{self.framework.info.id.value}-{self.work}-{self.version}", image_digest)
         agent, names = place.offer.agent, (self.request.one_per, self.request.same, self.request.spread)
         attributes = {name: agent.attributes[name] for name in names if name and name in agent.attributes}
         attempt = Attempt(
