@@ -13,7 +13,7 @@ import pytest
 from ha.jobs_run.exactly_once import ExactlyOnce
 from harness.cluster import OFFERD, USER, Cluster, is_running
 from harness.jobs import Jobs, framework_of
-from harness.waiting import becomes
+from harness.waiting import becomes, eventually
 from offerd.store.sqlite import Database
 
 # Its ended jobs are the last runs of their definitions, which are kept however old they are.
@@ -89,6 +89,14 @@ def test_changes_are_audited_without_their_settings(shared):
 def test_a_master_without_jobs_says_so(cluster):
     response = Jobs(cluster.master).request("")
     assert (response.status, b"--no-jobs" in response.body, framework_of(cluster.master)) == (501, True, None)
+
+
+def test_the_framework_starts_for_the_first_call_and_from_then_on_with_its_master(cluster):
+    master = cluster.start_master(jobs=True)
+    assert (metric(master, "offerd_jobs_framework_up"), framework_of(master)) == (1, None)
+    assert master.get("/offerd/jobs")["total"] == 0
+    master.restart()
+    eventually(lambda: framework_of(master))
 
 
 def test_the_framework_is_restarted_and_ends_with_its_master(cluster):

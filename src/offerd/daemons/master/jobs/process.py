@@ -1,21 +1,25 @@
 """The jobs framework as a child of the leading master, which starts it again whenever it dies.
 
+A single master that has never had a call for the framework does not start it until one comes.
 The framework survives a crash at any moment, so the master only ever ends it with SIGKILL.
 """
 
 import asyncio
 import contextlib
+import os
 import socket
 import subprocess
 import sys
 from collections.abc import Callable
 from itertools import count
+from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 import structlog
 
 from offerd.daemons.master.jobs.channel import Agents, Call, Channel, Config, Failure, Heartbeat, ListAgents, Reply
+from offerd.daemons.master.jobs.stores import JOBS_FILE
 from offerd.model.errors import OfferdError, UnavailableError
 from offerd.model.metrics import Family, Sample, Samples
 from offerd.net.http import HttpError
@@ -27,10 +31,11 @@ LONGEST_PAUSE_AFTER_FAILED_START_SECONDS = 15.0
 LOAD_SECONDS = 300.0  # A framework that is silent for so long at its start is killed.
 SILENCE_SECONDS = 30.0  # The same, once it has started.
 WAIT_FOR_START_SECONDS = 20.0
+BRIEF_WAIT_FOR_START_SECONDS = 2.0  # Enough for a framework with little to load.
 MAX_BACKLOG_BYTES = 32 << 20
 BAD_GATEWAY = 502
 
-UP = Family("offerd_jobs_framework_up", "gauge", "1 while the jobs framework takes calls.")
+UP = Family("offerd_jobs_framework_up", "gauge", "1 while the jobs framework takes calls, or has yet to be needed.")
 RESTARTS = Family(
     "offerd_jobs_framework_restarts", "counter", "How often this leader has restarted the jobs framework."
 )
@@ -50,17 +55,18 @@ class JobsProcess:
         self._failure: Failure | None = None  # Why the last framework ended, until another takes calls.
         self._has_news = asyncio.Event()  # Set while a call need not wait: it is either taken or refused.
         self._is_wanted = asyncio.Event()  # Set by the first call.
+        self._has_begun = False
         self._numbers = count()
         self._open_calls: dict[int, asyncio.Future[Reply | None]] = {}
         self._heartbeat: Heartbeat | None = None  # The latest of the framework that runs.
         self._restarts = 0
 
     async def keep_running(self, delay: float = 0.0) -> NoReturn:
-        """The first start is after `delay` seconds, or at the first call."""
-        if delay:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._is_wanted.wait(), delay)
-        pause = FIRST_PAUSE_SECONDS
+        """The first start is at the first call or, if work may be stored, after `delay` seconds at the latest."""
+        may_have_work = self._config.zk or Path(os.fsdecode(self._config.work_dir), JOBS_FILE).exists()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._is_wanted.wait(), delay if may_have_work else None)
+        self._has_begun, pause = True, FIRST_PAUSE_SECONDS
         while True:
             began = self._turn.loop.time()
             could_start = await self._run_once()
@@ -72,7 +78,8 @@ class JobsProcess:
 
     async def call(self, is_change: bool, path: str, given: bytes, claims: bytes, *, may_wait: bool = True) -> Reply:
         """The arguments are those of a `Call`. Raises `UnavailableError` only if the call has changed nothing."""
-        channel = self._channel or await self._started(WAIT_FOR_START_SECONDS if may_wait else 0)
+        seconds = WAIT_FOR_START_SECONDS if may_wait else BRIEF_WAIT_FOR_START_SECONDS
+        channel = self._channel or await self._started(seconds)
         if channel.backlog > MAX_BACKLOG_BYTES:
             raise UnavailableError("The jobs framework is behind with its calls. Try again.")
         number = next(self._numbers)
@@ -89,7 +96,7 @@ class JobsProcess:
 
     def metrics(self) -> Samples:
         heartbeat = self._heartbeat
-        yield Sample("", heartbeat is not None, UP)
+        yield Sample("", heartbeat is not None or not self._has_begun, UP)
         yield Sample("", self._restarts, RESTARTS)
         for family, counts in ((JOBS, heartbeat.jobs), (SERVICES, heartbeat.services)) if heartbeat else ():
             yield from (Sample("", number, family, (state,)) for state, number in counts.items())
