@@ -5,6 +5,8 @@ import json
 import signal
 import sys
 
+import psutil
+
 from harness import wire
 from harness.messages import cpus, create, destroy, disk, dynamic, ident, mem, reserve, volume, window
 from harness.waiting import becomes, eventually
@@ -17,6 +19,7 @@ from offerd.daemons.garbage import (
     MAX_CPU_SHARE,
     SETTLING_SECONDS,
     Schedule,
+    release_free_memory,
 )
 
 # On SIGUSR2 it reports the objects that only the collector, which is otherwise off, could have freed.
@@ -125,6 +128,14 @@ def test_what_has_ended_leaves_no_cycle(cluster):
 def test_a_frozen_cycle_is_freed(cluster):
     master = cluster.start_master(command=[sys.executable, "-c", LEAKING])
     eventually(lambda: "the cycle is freed" in master.log.read_text())
+
+
+def test_free_pages_between_blocks_in_use_go_back_to_the_system():
+    blocks = [b"%40000d" % it for it in range(1000)]
+    blocks = blocks[9::10]
+    before = psutil.Process().memory_info().rss
+    release_free_memory()
+    assert before - psutil.Process().memory_info().rss > 20_000_000
 
 
 def test_a_full_collection_waits_for_growth_and_an_idle_moment_but_not_for_ever():

@@ -1,4 +1,4 @@
-"""Decides when a daemon collects reference cycles.
+"""Decides when a daemon collects reference cycles, and gives free memory back to the system.
 
 A full collection visits every record, and holds the daemon meanwhile. So whatever survives a young collection is
 frozen, which exempts it from the next ones, and records unlink themselves when they are removed. A cycle that is left
@@ -7,9 +7,11 @@ if possible, while the daemon is idle.
 """
 
 import asyncio
+import ctypes
 import gc
 import time
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 
 import structlog
@@ -26,6 +28,9 @@ GROWTH_WITH_MANY_RECORDS = 2.0  # The JSON that readers leave in the records tak
 SETTLING_SECONDS = 120.0  # So that one collection follows a phase of growth.
 LONGEST_WAIT_FOR_IDLE_SECONDS = 300.0
 MAX_CPU_SHARE = 0.002  # Full collections may take this share of the time.
+CHECKS_PER_RELEASE = 12  # Each page that is given back and used again costs a fault.
+
+_libc = ctypes.CDLL(None)
 
 log = structlog.get_logger()
 
@@ -51,6 +56,12 @@ def collect_everything() -> int:
     """Free the frozen cycles too, and return how many objects were in cycles."""
     gc.unfreeze()
     return gc.collect()
+
+
+def release_free_memory() -> None:
+    """glibc keeps the free pages between blocks that are in use, so resident memory would creep up with each peak."""
+    if malloc_trim := getattr(_libc, "malloc_trim", None):
+        malloc_trim(0)
 
 
 class Schedule:
@@ -89,11 +100,13 @@ async def keep_collecting(count_records: Callable[[], int] = lambda: 0) -> None:
             return int(statm.readall().split()[1])
 
         schedule = Schedule(time.monotonic(), resident_pages())
-        while True:
+        for number in count(1):
             before = time.process_time()
             await asyncio.sleep(CHECK_SECONDS)
             start = time.process_time()
             is_idle = start - before < CHECK_SECONDS * IDLE_CPU_SHARE
+            if number % CHECKS_PER_RELEASE == 0 and count_records() <= MANY_RECORDS:  # A larger heap could stall.
+                release_free_memory()
             if schedule.is_time(time.monotonic(), resident_pages(), is_idle, count_records()):
                 freed, took = collect_everything(), time.process_time() - start
                 log.debug("collected garbage", objects=freed, seconds=round(took, 3))

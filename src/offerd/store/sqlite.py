@@ -30,6 +30,7 @@ COMMIT;
 # Each statement gives up the interpreter's lock, and must win it back from a busy event loop. SQLite before 3.32 takes
 # 999 values in one.
 _ROWS_PER_INSERT = 200
+_CACHED_STATEMENTS = 32  # Each number of rows is a statement, and a cached one keeps a copy of its last values.
 _COUNT_BYTES = 8
 _DISK_FAULTS = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")
 
@@ -46,7 +47,7 @@ class Database:
             opened.callback(os.close, self._count_file)
             if not path.exists():
                 path.touch(0o600)
-            self._connection = sqlite3.connect(path, check_same_thread=False)
+            self._connection = sqlite3.connect(path, check_same_thread=False, cached_statements=_CACHED_STATEMENTS)
             opened.callback(self._connection.close)
             self._prepare(int.from_bytes(os.pread(self._count_file, _COUNT_BYTES, 0)))
             self._opened = opened.pop_all()
