@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Self
 
-from offerd.local.cluster import JOIN_POLL_SECONDS, MAX_AGENTS, LocalCluster, agent_flags, as_arguments
+from offerd.local import MAX_AGENTS
+from offerd.local.cluster import JOIN_POLL_SECONDS, LocalCluster, agent_flags, as_arguments
 from offerd.model.errors import InvalidError, UnavailableError
 from offerd.model.services import address_of
 

@@ -80,11 +80,26 @@ def test_a_job_that_waits_has_the_masters_cause(run, jobs_cluster):
 
 
 def test_kill_and_teardown_name_cancel(run):
-    run("submit --name sleeper sleep 600")
+    job = run("submit --name sleeper sleep 600").out.strip()
     [task] = eventually(lambda: json.loads(run("ps --json --state running --search sleeper").out))
     assert "offerd cancel" in run("teardown", task["framework_id"], status=9).err
-    assert "offerd cancel" in run("kill --yes", task["id"]).err
+    assert f"offerd cancel {job}" in run("kill --yes", job, status=7).err
+    assert "has no task 1" in run("kill --yes sleeper:1", status=5).err
+    assert run("exec sleeper:0 printenv OFFERD_JOB_ID").out == f"{job}\n"
+    killed = run(f"kill --yes {job}:0")
+    assert "offerd cancel" in killed.err and task["id"] in killed.out
     run("wait sleeper", status=143)
+
+
+def test_a_command_that_names_a_local_file_is_told_to_upload_it(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.sh").write_text("true")
+    assert "--upload ." in run("submit --wait cat train.sh", status=1).err
+    assert not run("submit --wait --upload . sh train.sh").err
+
+
+def test_why_names_all_that_it_has_looked_for(run):
+    assert run("why absent", status=5).err.startswith("offerd why: No job, service, framework or role is called")
 
 
 def test_a_file_with_a_mistake_changes_nothing(run, tmp_path):

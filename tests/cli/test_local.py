@@ -57,8 +57,8 @@ def test_the_death_of_a_local_daemon_ends_the_job(terminal):
 def test_a_job_too_large_for_the_local_cluster_fails_at_once(terminal):
     result = terminal.run("run", "--local", "--resources", "mem:1024", "--mem", "2G", "true")
     assert result.returncode == 125
-    assert "2048 MB" in result.stderr
-    assert "1024 MB" in result.stderr
+    assert "mem:2G" in result.stderr
+    assert "mem:1G" in result.stderr
 
 
 def test_a_bad_flag_of_a_local_daemon_is_one_line(terminal):

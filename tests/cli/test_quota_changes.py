@@ -97,3 +97,7 @@ def test_maintenance_is_added_and_cancelled_by_machine(shared):
             assert [it.machine for it in await operator.maintenance()] == [other]
 
     asyncio.run(work())
+
+
+def test_a_guarantee_beyond_capacity_names_the_option_that_allows_it(command):
+    assert "--force" in command("quota", "greedy", "--guarantee", "cpus:99", code=Exit.REFUSED)[1]

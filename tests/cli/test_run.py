@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -51,11 +52,18 @@ def test_a_program_that_cannot_start_names_the_remedy(terminal, agent, tmp_path)
     cases = {
         tmp_path / "windows": "line ends",
         tmp_path / "foreign": "/bin/absent",
-        "./job": "--fetch",
+        "./job": "--upload or --fetch",
         "ls -l": "sh -c",
     }
     for program, words in cases.items():
         assert words in terminal.run("run", program).stderr
+
+
+def test_a_run_imports_nothing_slow_that_it_does_not_use(terminal, agent):
+    terminal.environment["PYTHONPROFILEIMPORTTIME"] = "1"
+    imported = terminal.run("run", "true").stderr
+    assert "offerd.client.scheduler.matcher" in imported
+    assert not re.findall(r"uvloop|wire\.codec|local\.cluster|rich|structlog|kazoo", imported)
 
 
 def test_large_binary_output_arrives_whole(terminal, agent, tmp_path):
@@ -141,7 +149,7 @@ def test_a_job_too_large_says_so_and_starts_when_an_agent_joins(terminal, cluste
     terminal.use(cluster.master.address)
     cluster.add_agent("cpus:1;mem:1024")
     run = terminal.start("run", "--mem=2G", "--name=big", "echo", "done", text=True)
-    assert "needs 2048 MB of mem, and no agent is large enough: the largest has 1024 MB" in run.stderr.readline()
+    assert "needs mem:2G, and no agent is large enough: the largest has mem:1G" in run.stderr.readline()
     explanation = terminal.run("why", "big").stdout
     assert "needs mem:2G" in explanation
     assert "mem:1G" in explanation

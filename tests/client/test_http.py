@@ -77,8 +77,9 @@ def test_a_connection_that_is_not_used_again_is_closed(monkeypatch):
         (OK + b"A: " + b"b" * (2 << 20), UnavailableError, "not HTTP"),
         (b"HTTP/1.1 307 Go\r\nLocation: /\r\nConnection: close\r\n\r\n", UnavailableError, "in a circle"),
         (b"HTTP/1.0 400 No\r\nContent-Type: text/html\r\n\r\n<html>", InvalidError, "a web page"),
+        (b"HTTP/1.0 400 No\r\n\r\nThis port speaks TLS: use https://", InvalidError, "config.toml"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_broken_answer_is_never_taken_for_a_whole_one(answer, error, words):
     with pytest.raises(error, match=words):

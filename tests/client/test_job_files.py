@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from offerd import InvalidError, JobFile
+from offerd import InvalidError, JobDefinition, JobFile
 from offerd.client.workloads.files.job_file import MAX_FILE_BYTES
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -187,3 +187,14 @@ def test_a_list_of_chronos_jobs():
 def test_json_that_is_refused(definition, words):
     with pytest.raises(InvalidError, match=words):
         JobFile(json.dumps(definition, indent=1))
+
+
+def test_json_with_a_comment_is_not_taken_for_toml():
+    with pytest.raises(InvalidError, match="line 1: This is not valid JSON"):
+        JobFile('// The shop.\n{"id": "shop"}')
+
+
+@pytest.mark.parametrize(("zone", "words"), [("CEST", "Name a place"), ("utc", "mean 'UTC'")])
+def test_no_other_abbreviation_is_suggested_for_a_time_zone(zone, words):
+    with pytest.raises(InvalidError, match=words):
+        JobDefinition(command=["true"], timezone=zone)

@@ -114,7 +114,7 @@ def test_who_may_not_tear_down_may_not_kill(operate, shared):
     framework = shared.subscribe(auth=ADMIN)
     framework.run(shared.agent, "t")
     operate(refused, GUEST)
-    with pytest.raises(offerd.ForbiddenError, match="401"):
+    with pytest.raises(offerd.ForbiddenError, match=r"401.*Check config.toml"):
         operate(lambda operator: operator.tasks(), ("admin", "wrong"))
     assert [task.id for task in operate(lambda operator: operator.tasks(state="running"))] == ["t"]
     operate(lambda operator: operator.teardown(framework.id))

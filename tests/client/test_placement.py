@@ -68,11 +68,11 @@ def test_where_tasks_go(fields, earlier, expected):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"mem": 2048}, ["2048 MB", "1024 MB"]),
-        ({"cpus": 5}, ["5 cpus", "4 cpus"]),
+        ({"mem": 2048}, ["mem:2G", "mem:1G"]),
+        ({"cpus": 5}, ["cpus:5", "cpus:4"]),
         ({"cpus": 4, "mem": 1000}, ["no one agent"]),
-        ({"gpus": 1}, ["1 gpus", "0 gpus"]),
-        ({"prefer": Prefer.RESERVED_ONLY}, ["0 cpus reserved for role 'web'"]),
+        ({"gpus": 1}, ["gpus:1", "gpus:0"]),
+        ({"prefer": Prefer.RESERVED_ONLY}, ["cpus:0 reserved for role 'web'"]),
         ({"constraints": [Constraint("rack", "r9")]}, ["rack=r9"]),
         ({"count": 3, "one_per": "hostname"}, ["3 tasks", "room for 2"]),
         ({"count": 6, "gang": True}, ["6 tasks", "room for 5"]),

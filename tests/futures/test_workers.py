@@ -112,7 +112,7 @@ def test_shutdown_cancels_what_waits_and_finishes_what_runs(master, tmp_path):
 def test_a_call_without_room_says_why_and_can_be_cancelled(master, caplog):
     with ClusterExecutor(master, cpus=1000) as pool:
         call = pool.submit(abs, 1)
-        eventually(lambda: "needs 1000 cpus, and no agent is large enough" in caplog.text)
+        eventually(lambda: "needs cpus:1000, and no agent is large enough" in caplog.text)
         assert call.cancel()
 
 

@@ -14,6 +14,7 @@ from offerd.client.operator.lookup import short_id
 from offerd.client.operator.operator import Operator
 from offerd.client.operator.records import Page
 from offerd.model.errors import InvalidError
+from offerd.model.units import format_time
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Operator)
@@ -81,7 +82,7 @@ async def waiting(options: argparse.Namespace, what: str) -> AsyncIterator[None]
         async with asyncio.timeout(options.timeout):
             yield
     except TimeoutError:
-        raise TimedOutError(f"Stopped waiting after {options.timeout:g} seconds. {what}") from None
+        raise TimedOutError(f"Stopped waiting after {format_time(options.timeout)}. {what}") from None
     except asyncio.CancelledError:
         note(f"Stopped waiting. {what}")
         raise

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 from offerd.cli.commands import COMMANDS, is_completing
 from offerd.cli.exits import Exit
 from offerd.client.connection.config import DEFAULT_MASTER, default_master
+from offerd.local import MAX_AGENTS
 from offerd.model import parsers
 from offerd.model.errors import OfferdError
 from offerd.model.roles import validate_role
@@ -17,6 +18,7 @@ from offerd.model.units import parse_priority, parse_time_limit
 T = TypeVar("T")
 
 DEFAULT_ROWS = 100
+TASK_HELP = "a task's ID or name, or the start of either; or JOB:INDEX or SERVICE:INDEX"
 
 
 class Parser(argparse.ArgumentParser):
@@ -61,7 +63,7 @@ class Parser(argparse.ArgumentParser):
         action.completer = partial(_live_names, kind)  # type: ignore[attr-defined]
 
     def add_task(self) -> None:
-        self.add_name("task", help="a task's ID or name, or the start of either")
+        self.add_name("task", help=TASK_HELP)
         self.add_name("--framework", help="the task's framework, if several tasks have the same ID")
         self.add_master()
 
@@ -95,6 +97,14 @@ class Parser(argparse.ArgumentParser):
             help="also use what is kept for others; a task that is killed for them starts again later",
         )
         add("--spread", metavar="NAME", help="prefer to differ in hostname, or in the value of an attribute")
+
+    def add_local_cluster(self) -> None:
+        add = self.add_argument_group("the local cluster").add_argument
+        agents = checked(parsers.integer(1, MAX_AGENTS))
+        add("--agents", type=agents, metavar="N", help="how many agents to start (default: 1)")
+        add("--resources", help="each agent's, such as 'cpus:8;mem:4G' (default: this machine's)")
+        add("--attributes", help="each agent's, such as 'rack:r1'")
+        add("--secrets-dir", type=os.path.abspath, metavar="DIR", help="has tasks' secrets, as shared/NAME")
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")

@@ -16,7 +16,6 @@ from offerd.client.connection.master import MasterConnection
 from offerd.client.jobs.task import Task
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.uploads import FOLDER
-from offerd.wire.proto.agent_pb2 import Call, Response
 
 CHUNK_BYTES = 1 << 20
 GATHER_SECONDS = 0.05
@@ -33,12 +32,9 @@ class Chunk(NamedTuple):
 class Sandboxes:
     """A reader of sandboxes. Use it inside `async with`. A missing file raises `NotFoundError`."""
 
-    def __init__(self, login: Login | None = None, operator: MasterConnection | None = None) -> None:
-        """Agents that ask for credentials need the `login` of a `Scheduler` or an `Operator`.
-
-        An open `operator` spares another connection to the master, which vouches for the login.
-        """
-        self._http = AgentHttp(login, operator)
+    def __init__(self, login: MasterConnection | Login | None = None) -> None:
+        """Agents that ask for credentials need a `login`: that of a `Scheduler`, or an open `Operator` for its own."""
+        self._http = AgentHttp(login)
         self._new_urls: dict[str, str] = {}  # By agent ID.
 
     async def __aenter__(self) -> Self:
@@ -86,6 +82,11 @@ class Sandboxes:
 
 
 async def read_file(http: Http, agent_url: str, path: str, offset: int) -> Chunk:
+    from offerd.wire.proto.agent_pb2 import (  # Every scheduler imports this module, and many read nothing.
+        Call,
+        Response,
+    )
+
     call = Call(type=Call.READ_FILE, read_file=Call.ReadFile(path=path, offset=offset, length=CHUNK_BYTES))
     answer = Response.FromString(await http.fetch(_api(agent_url), call.SerializeToString())).read_file
     return Chunk(answer.data, answer.size)

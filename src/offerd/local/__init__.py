@@ -2,3 +2,5 @@
 
 Begin with `cluster`, which starts and controls a `launcher` process. That process is the parent of the daemons.
 """
+
+MAX_AGENTS = 64

@@ -9,7 +9,6 @@ from typing import NoReturn
 
 from offerd.model.errors import UnavailableError
 
-MAX_AGENTS = 64
 JOIN_POLL_SECONDS = 0.01
 
 

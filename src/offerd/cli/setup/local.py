@@ -9,8 +9,8 @@ from contextlib import closing, contextmanager
 
 from offerd.cli.options import Parser, checked
 from offerd.client.connection.config import DEFAULT_PORT, default_master
-from offerd.local.cluster import MAX_AGENTS, LocalCluster, agent_flags
-from offerd.model.parsers import integer, port_number
+from offerd.local.cluster import LocalCluster, agent_flags
+from offerd.model.parsers import port_number
 
 FIRST_TASK_PORT, LAST_TASK_PORT = 31000, 32000
 
@@ -22,21 +22,12 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--weights", help="the weights of roles, such as web=3,batch=1")
     parser.add_argument("--no-jobs", dest="jobs", action="store_false", help="run without the jobs framework")
-    add_cluster_options(parser)
+    parser.add_local_cluster()
     options = parser.parse_args(arguments)
     with local_cluster(options, port=options.port, weights=options.weights, jobs=options.jobs) as cluster:
         import asyncio
 
         asyncio.run(_serve(cluster))
-
-
-def add_cluster_options(parser: Parser) -> None:
-    group = parser.add_argument_group("the local cluster")
-    agents = checked(integer(1, MAX_AGENTS))
-    group.add_argument("--agents", type=agents, metavar="N", help="how many agents to start (default: 1)")
-    group.add_argument("--resources", help="each agent's, such as 'cpus:8;mem:4G' (default: this machine's)")
-    group.add_argument("--attributes", help="each agent's, such as 'rack:r1'")
-    group.add_argument("--secrets-dir", type=os.path.abspath, metavar="DIR", help="has tasks' secrets, as shared/NAME")
 
 
 @contextmanager

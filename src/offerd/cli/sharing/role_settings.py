@@ -89,7 +89,12 @@ async def _set_quota(operator: Operator, options: argparse.Namespace) -> tuple[d
     old_quotas, old_times = await _read_quotas(operator)
     old, run_time = old_quotas.get(role, Quota()), inf if options.remove and role in old_times else options.max_run_time
     guarantees, limits = _joined(options.guarantee, old.guarantees), _joined(options.limit, old.limits)
-    await operator.update_quota(role, guarantees=guarantees, limits=limits, max_run_time=run_time, force=options.force)
+    try:
+        await operator.update_quota(
+            role, guarantees=guarantees, limits=limits, max_run_time=run_time, force=options.force
+        )
+    except InvalidError as error:  # The master has Mesos's words, which name a field of its call.
+        raise InvalidError(str(error).replace("'force' flag", "--force")) from None
     quotas, times = await _read_quotas(operator)
     new = quotas.get(role, Quota())
     if options.guarantee:

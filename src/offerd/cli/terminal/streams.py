@@ -4,9 +4,12 @@ import asyncio
 import os
 import select
 from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
 
 from offerd.model.errors import OfferdError
-from offerd.wire.proto.agent_pb2 import ProcessIO
+
+if TYPE_CHECKING:
+    from offerd.wire.proto.agent_pb2 import ProcessIO
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 
@@ -24,9 +27,9 @@ async def write_all(descriptor: int, data: bytes | bytearray) -> None:
         left = left[os.write(descriptor, left[: select.PIPE_BUF]) :]
 
 
-async def show(output: AsyncIterator[ProcessIO.Data]) -> None:
+async def show(output: "AsyncIterator[ProcessIO.Data]") -> None:
     async for piece in output:
-        await show_piece(piece.data, is_stderr=piece.type == ProcessIO.Data.STDERR)
+        await show_piece(piece.data, is_stderr=piece.type == piece.STDERR)
 
 
 async def show_piece(data: bytes, *, is_stderr: bool) -> None:

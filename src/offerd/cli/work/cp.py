@@ -13,18 +13,18 @@ from offerd.cli.work.jobs.common import title, with_client
 from offerd.cli.work.naming import check_index, find_named_work
 from offerd.client.connection.agents import AgentHttp
 from offerd.client.copying import copy_out
-from offerd.client.jobs.task import sandbox_path
+from offerd.client.jobs.task import job_and_index, sandbox_path
 from offerd.client.operator.lookup import find_framework, locate_task
 from offerd.client.workloads.client import JobsClient
 from offerd.client.workloads.logs import AgentUrls, latest_attempts
 from offerd.model.errors import NotFoundError, OfferdError
 from offerd.model.listings.jobs import JobRecord, ServiceRecord
+from offerd.model.listings.records import TaskRecord
 
 COPIES_AT_ONCE = 8
 MAX_FAILURES_SHOWN = 20
 
 _SOURCE = re.compile(r"(?P<name>[^:]+)(?::(?P<index>[0-9]{1,9}))?:(?P<path>.*)", re.DOTALL)
-_TASK_ID = re.compile(r"(?P<job>[^.]+)\.(?P<index>[0-9]+)(\.[0-9a-f]+)?")  # As the library makes them.
 _EPILOG = (
     "PATH leads from the task's working directory, or with a / from its sandbox. With no PATH, or one that ends in "
     "'.', what is in that folder is copied. If the job has several tasks, each gets a folder TARGET/INDEX."
@@ -71,7 +71,7 @@ async def _copy_all(client: JobsClient, options: argparse.Namespace) -> None:
                     note(f"Left out {path!r} of task {it.task_id}: {cause!r}.")
 
     left = iter(sandboxes)
-    async with AgentHttp(client.login) as http:
+    async with AgentHttp(client) as http:
         await asyncio.gather(*(copy_some() for _ in range(COPIES_AT_ONCE)))
     if failures and sandboxes[1:]:
         for failure in sorted(map(str, failures))[:MAX_FAILURES_SHOWN]:
@@ -111,17 +111,16 @@ async def _of_tasks(client: JobsClient, options: argparse.Namespace) -> list[_Sa
     """The tasks of one `offerd run` all have its name, which stands for the latest run of that name."""
     framework_id = (await find_framework(client, options.framework)).id if options.framework else ""
     named = [it for it in await client.tasks(match=options.name, framework=framework_id) if it.name == options.name]
-    numbered = [(it, parts) for it in named if (parts := _TASK_ID.fullmatch(it.id))]
-    by_index = {
-        int(parts["index"]): it
-        for it, parts in reversed(numbered)  # The latest comes first.
-        if (it.framework_id, parts["job"]) == (numbered[0][0].framework_id, numbered[0][1]["job"])
-    }
+    runs: dict[tuple[str, str], dict[int, TaskRecord]] = {}  # By framework and job. The latest comes first.
+    for task in named:
+        if parts := job_and_index(task.id):
+            runs.setdefault((task.framework_id, parts[0]), {}).setdefault(parts[1], task)
+    by_index = dict(sorted(next(iter(runs.values()), {}).items()))
     if options.index is not None and options.index not in by_index:
         raise NotFoundError(f"{options.name!r} has no task {options.index}. 'offerd ps --all' lists the tasks.")
     if not by_index:
-        task = await locate_task(client, options.name, options.framework)
-        return [_Sandbox(task.id, task.agent_url, task.sandbox)]
+        only = await locate_task(client, options.name, options.framework)
+        return [_Sandbox(only.id, only.agent_url, only.sandbox)]
     is_many = options.index is None and len(by_index) > 1
     tasks = {
         at: await client.task(it.framework_id, it.id) for at, it in by_index.items() if options.index in (None, at)

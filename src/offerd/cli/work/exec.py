@@ -9,16 +9,17 @@ import signal
 from collections.abc import Sequence
 
 from offerd.cli.exits import fail
-from offerd.cli.operating import operate
 from offerd.cli.options import Parser
 from offerd.cli.terminal import stdin
 from offerd.cli.terminal.interrupts import Interrupts
 from offerd.cli.terminal.streams import STDIN, show
+from offerd.cli.work.jobs.common import with_client
+from offerd.cli.work.naming import task_meant
 from offerd.client.connection.agents import AgentHttp
 from offerd.client.containers import ContainerSession
 from offerd.client.operator.lookup import locate_task
-from offerd.client.operator.operator import Operator
 from offerd.client.racing import race
+from offerd.client.workloads.client import JobsClient
 from offerd.model.errors import InvalidError, OfferdError
 
 EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 126, 127
@@ -34,7 +35,7 @@ _NOT_FOUND = (os.strerror(errno.ENOENT).lower(), "not found")  # As the supervis
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
     try:
-        return operate(options, _run)
+        return with_client(options, _run)
     except OfferdError as error:
         if not (cause := str(error).partition("Failed to launch container")[2].lower()):
             raise
@@ -57,13 +58,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-async def _run(operator: Operator, options: argparse.Namespace) -> int:
+async def _run(operator: JobsClient, options: argparse.Namespace) -> int:
     if options.tty and options.interactive and not os.isatty(STDIN):
         raise InvalidError("Standard input is not a terminal. Leave out -t.")
-    task = await locate_task(operator, options.task, options.framework)
+    task = await locate_task(operator, *await task_meant(operator, options.task, options.framework))
     own = {"TERM": os.environ["TERM"]} if options.tty and "TERM" in os.environ else {}
     window = stdin.window() if options.tty else None
-    async with AgentHttp(operator.login) as http:
+    async with AgentHttp(operator) as http:
         session = ContainerSession(http, task)
         async with session.run(options.command, own | dict(options.env), window) as output:
             interrupts = Interrupts()  # Before any output is shown, which a signal may answer at once.

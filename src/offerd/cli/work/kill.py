@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from offerd.cli.confirm import confirm
-from offerd.cli.operating import operate, waiting
-from offerd.cli.options import Parser
+from offerd.cli.operating import waiting
+from offerd.cli.options import TASK_HELP, Parser
 from offerd.cli.terminal import formats
 from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.tables import note, say
+from offerd.cli.work.jobs.common import with_client
+from offerd.cli.work.naming import task_meant
 from offerd.client.operator.lookup import find_framework, find_task
 from offerd.client.operator.operator import Operator
+from offerd.client.workloads.client import JobsClient
 from offerd.model.errors import NotFoundError
 from offerd.model.listings.jobs import FRAMEWORK_PREFIX
 from offerd.model.listings.records import TaskRecord
@@ -29,16 +32,16 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser(
         "kill", epilog="The task's framework is told, and may start another. Mesos's master cannot do this."
     )
-    parser.add_name("task", nargs="+", help="a task's ID or name, or the start of either")
+    parser.add_name("task", nargs="+", help=TASK_HELP)
     parser.add_name("--framework", help="the framework that has the tasks")
     parser.add_argument("-a", "--all", action="store_true", help="kill every live task that a name matches")
     parser.add_waiting(grace="the time from SIGTERM to SIGKILL, such as 30s (default: the task's own)")
     parser.add_yes()
     parser.add_master()
-    operate(parser.parse_intermixed_args(arguments), _kill)
+    with_client(parser.parse_intermixed_args(arguments), _kill)
 
 
-async def _kill(operator: Operator, options: argparse.Namespace) -> None:
+async def _kill(operator: JobsClient, options: argparse.Namespace) -> None:
     await operator.require_kill()
     found = await _find(operator, options)
     for task in found:
@@ -67,13 +70,14 @@ async def _kill(operator: Operator, options: argparse.Namespace) -> None:
     say(f"Killed {_describe(tasks)}.")
 
 
-async def _find(operator: Operator, options: argparse.Namespace) -> list[TaskRecord]:
+async def _find(operator: JobsClient, options: argparse.Namespace) -> list[TaskRecord]:
     """Find all the tasks before any is killed, so that one wrong name kills nothing."""
     framework_id = (await find_framework(operator, options.framework)).id if options.framework else ""
     found: list[TaskRecord] = []
-    for text in options.task:
-        matches = await operator.tasks(match=text, framework=framework_id) if options.all else ()
-        found += [task for task in matches if not task.ended] or [await find_task(operator, text, framework_id)]
+    for given in options.task:
+        text, owner = await task_meant(operator, given, framework_id)
+        matches = await operator.tasks(match=text, framework=owner or "") if options.all else ()
+        found += [task for task in matches if not task.ended] or [await find_task(operator, text, owner or "")]
     return list({(task.framework_id, task.id): task for task in found}.values())
 
 

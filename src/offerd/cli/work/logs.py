@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import re
 from collections.abc import Sequence
 from contextlib import aclosing
 
@@ -11,7 +10,7 @@ from offerd.cli.options import Parser, checked
 from offerd.cli.terminal.formats import word
 from offerd.cli.terminal.streams import show, show_piece
 from offerd.cli.work.jobs.common import title, with_client
-from offerd.cli.work.naming import check_index, find_named_work
+from offerd.cli.work.naming import check_index, find_named_work, split_index
 from offerd.client.connection.agents import AgentHttp
 from offerd.client.containers import read_logs
 from offerd.client.operator.lookup import locate_task
@@ -22,8 +21,6 @@ from offerd.model.listings.jobs import JobRecord, ServiceRecord
 from offerd.model.parsers import integer
 
 STAGING_POLL_SECONDS = 0.5
-
-_INDEXED = re.compile(r"(.+):([0-9]{1,9})")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -41,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 async def _show_logs(client: JobsClient, options: argparse.Namespace) -> None:
-    name, index = (parts[1], int(parts[2])) if (parts := _INDEXED.fullmatch(options.name)) else (options.name, None)
+    name, index = split_index(options.name)
     if work := await find_named_work(client, options.name, name, options.framework):
         await _show_attempts(client, options, work, index)
         return
@@ -83,7 +80,7 @@ async def _show_task(operator: Operator, options: argparse.Namespace) -> None:
 
     try:
         async with (
-            AgentHttp(operator.login) as http,
+            AgentHttp(operator) as http,
             aclosing(read_logs(http, task, until=has_ended if options.follow else None)) as output,
         ):
             await show(output)

@@ -1,6 +1,7 @@
 """The options that describe a job's tasks. Each is stored under the name of its field in `Template`."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -69,6 +70,15 @@ def template_of(options: argparse.Namespace, *, is_local: bool = False) -> "Temp
         raise UsageError(str(error)) from None
 
 
+def advice_on_files(template: "Template") -> str:
+    """A sentence for a command that names a file in the present folder, if nothing brings files to its tasks."""
+    if template.upload or template.fetch or template.workdir or template.image or template.volumes:
+        return ""
+    paths = [word for at, word in enumerate(template.command) if (at or "/" in word) and not word.startswith("/")]
+    here = next(filter(os.path.isfile, paths), None)
+    return f"Tasks do not have your files, such as {here!r}. To bring them, add: --upload ." if here else ""
+
+
 def _absolute(path: str, need: str, is_local: bool) -> str:
     if path.startswith("/"):
         return path
@@ -99,7 +109,7 @@ def _path(text: str) -> str:
 
 def _add_size(parser: Parser) -> None:
     add = parser.add_argument_group("what each task needs").add_argument
-    add("--cpus", type=checked(number(0.001, 1e6)), metavar="N", help="may be a fraction (default: 1)")
+    add("--cpus", type=checked(number(0.001, 10**6)), metavar="N", help="may be a fraction (default: 1)")
     add("--mem", type=checked(megabytes), metavar="SIZE", help="in MB, or such as 2G (default: 128)")
     add("--disk", type=checked(megabytes), metavar="SIZE", help="in MB, or such as 10G")
     add("--gpus", type=checked(integer(0, 10**6)), metavar="N", help="how many GPUs")

@@ -65,14 +65,17 @@ def _about(work: JobRecord | ServiceRecord) -> dict[str, Any]:
 async def _ask(client: JobsClient, options: argparse.Namespace) -> dict[str, Any]:
     try:
         answer = await client.why(options.name)
-    except NotFoundError as unknown:
+    except NotFoundError:
         with suppress(NotFoundError, UnsupportedError):
             if not options.name.startswith("0"):  # Such as 0012, which is a framework's short ID.
                 return {"subjects": [_about(await find_work(client, options.name, explain=True))]}
         try:
             framework = await find_framework(client, options.name)
         except NotFoundError:
-            raise unknown from None
+            raise NotFoundError(
+                f"No job, service, framework or role is called {options.name!r}. "
+                "'offerd jobs', 'services', 'frameworks' and 'roles' list them, and 'offerd schedules' the next runs."
+            ) from None
         if framework.state == "completed":
             raise NotFoundError(f"Framework {framework.name!r} has completed, so it waits for nothing.") from None
         return await client.why(framework.id)

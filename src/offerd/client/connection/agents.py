@@ -26,8 +26,9 @@ class _Proof(NamedTuple):
 
 
 class AgentHttp(Http):
-    def __init__(self, login: Login | None = None, master: MasterConnection | None = None) -> None:
-        """`master` is an open connection to ask for tokens. Without it, one is opened when it is needed."""
+    def __init__(self, caller: MasterConnection | Login | None = None) -> None:
+        """An open connection gives its login, and is asked for tokens. With only a login, one is opened when needed."""
+        master, login = (caller, caller.login) if isinstance(caller, MasterConnection) else (None, caller)
         super().__init__("agent", login)
         self._accepted: dict[URL, _Proof] = {}  # By each agent's origin.
         self._given: dict[URL, tuple[AgentLogin, float]] = {}  # The master's last answer, and when it came.

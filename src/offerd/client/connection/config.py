@@ -17,6 +17,8 @@ DEFAULT_MASTER = f"127.0.0.1:{DEFAULT_PORT}"
 
 @dataclass(frozen=True)
 class ClientConfig:
+    """The settings of config.toml."""
+
     masters: tuple[str, ...] = ()
     principal: str = ""
     secret: str = field(default="", repr=False)

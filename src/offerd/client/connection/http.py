@@ -30,6 +30,8 @@ JSON = {"Content-Type": "application/json", "Accept": "application/json"}
 _NO_CREDENTIALS = (
     "it needs credentials. Put them in ~/.config/offerd/config.toml, or OFFERD_PRINCIPAL and OFFERD_SECRET."
 )
+_WRONG_CREDENTIALS = "Check config.toml, or OFFERD_PRINCIPAL and OFFERD_SECRET. An admin can give you a new secret."
+_NEEDS_TLS = "it speaks TLS. Put the config.toml that its admin gave you in ~/.config/offerd, or use https://."
 _NOT_SENT = {
     "master": "credentials were not sent to it. Use https://, or list it among the masters in config.toml.",
     "agent": "it takes no token from the master for you. Set agent_secret to your secret in its --http_credentials.",
@@ -234,6 +236,10 @@ class Http:
             reason = f"a web page. Check that this is the {self._peer}'s address."
         if response.status == 401 and not has_credentials:
             reason = _NOT_SENT[self._peer] if self._login.config.principal else _NO_CREDENTIALS
+        elif response.status == 401 and self._peer == "master":
+            reason = f"{reason.partition(': ')[0].rstrip('.') or 'it refuses your credentials'}. {_WRONG_CREDENTIALS}"
+        elif response.status == 400 and reason.startswith("This port speaks TLS"):
+            reason = _NEEDS_TLS
         kind = _ERRORS.get(response.status, errors.InvalidError if response.status < 500 else errors.UnavailableError)
         return kind(f"The {self._name(response.url)} answered {response.status}: {reason or 'no reason was given'}")
 

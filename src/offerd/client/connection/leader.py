@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import TYPE_CHECKING, NoReturn, Self, TypeVar
 
 from yarl import URL
 
@@ -16,6 +16,8 @@ from offerd.store.zookeeper.address import SESSION_SECONDS, ZkAddress, is_zk, pa
 
 if TYPE_CHECKING:
     from offerd.wire.proto.mesos_pb2 import MasterInfo
+
+T = TypeVar("T")
 
 
 class Leader:
@@ -62,10 +64,10 @@ class Leader:
         if self._url == url:
             self._url, *self._others = *self._others, url
 
-    async def run_while_leading(self, work: Callable[[URL], Awaitable[None]]) -> None:
+    async def run_while_leading(self, work: Callable[[URL], Awaitable[T]]) -> T:
         """Run `work` until the next election. A paused leader keeps its connections open, and only ZooKeeper knows."""
         url = await self.url()
-        await race(work(url), self._raise_after_election(self.elections, url))
+        return await race(work(url), self._raise_after_election(self.elections, url))
 
     async def pause(self, seconds: float) -> None:
         """Wait before another attempt, or until ZooKeeper names a new leader."""

@@ -30,6 +30,8 @@ def master_url(master: str, scheme: str = "http") -> URL:
 
 @dataclass(frozen=True)
 class Login:
+    """Who the caller is to one cluster, and how she speaks to it."""
+
     config: ClientConfig = field(default_factory=ClientConfig)
     scheme: str = "http"  # Used for an address that names no scheme.
     master: str | None = field(default=None, compare=False, repr=False)  # Who is asked for tokens for agents.

@@ -78,6 +78,18 @@ class MasterConnection:
                 self.leader.pass_over(url)
         return await read(await self.leader.url())
 
+    async def ask_leader(self, ask: Callable[[URL], Awaitable[T]]) -> T:
+        """Ask once, and give up at an election. If the master does not answer, the next call goes to another."""
+
+        async def ask_or_pass_over(url: URL) -> T:
+            try:
+                return await ask(url)
+            except UnreachableError:
+                self.leader.pass_over(url)
+                raise
+
+        return await self.leader.run_while_leading(ask_or_pass_over)
+
     async def _check_version(self, url: URL) -> bool:
         """Even a busy master answers this at once, so the timeout is short."""
         if url not in self._is_offerd:

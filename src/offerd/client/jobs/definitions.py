@@ -2,16 +2,19 @@
 
 import re
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from offerd.client.jobs.command import Command
 from offerd.client.jobs.request import megabytes_of, seconds_of
 from offerd.client.jobs.template import Template
-from offerd.client.jobs.timetable import Timetable, zone_named
 from offerd.model.errors import InvalidError
 from offerd.model.roles import DEFAULT_ROLE
 from offerd.model.uploads import is_digest
+
+if TYPE_CHECKING:  # Time zones and cron take milliseconds to import, and `offerd submit` needs neither.
+    from offerd.client.jobs.timetable import Timetable
 
 MAX_RETRIES = 1000
 MAX_DEPENDENCIES = 1000
@@ -74,6 +77,8 @@ class JobDefinition(BatchJob, frozen=True, kw_only=True):
     paused: bool = False  # Whether it runs only when it is triggered.
 
     def __post_init__(self) -> None:
+        from offerd.client.jobs.timetable import zone_named
+
         super().__post_init__()
         zone_named(self.timezone)
         if self.max_runs is not None:
@@ -88,8 +93,10 @@ class JobDefinition(BatchJob, frozen=True, kw_only=True):
         else:
             self.timetable(0)
 
-    def timetable(self, applied: float) -> Timetable:
+    def timetable(self, applied: float) -> "Timetable":
         """Without a `start`, an interval counts from when the schedule was `applied`."""
+        from offerd.client.jobs.timetable import Timetable, zone_named
+
         if start := self.start:
             applied = start.replace(tzinfo=start.tzinfo or zone_named(self.timezone)).timestamp()
         return Timetable(self.schedule or "", self.timezone, applied)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec import Struct
 
 from offerd.client.jobs.request import PSEUDOATTRIBUTES, Prefer, Request
+from offerd.model import units
 from offerd.model.constraints import Facts
-from offerd.model.resources.algebra import Quantities, Resources, format_scalar
+from offerd.model.resources.algebra import Quantities, Resources, to_float
 from offerd.model.resources.decoding import from_messages
 from offerd.model.resources.kinds import PORTS, Kind, plain_kind
 from offerd.model.services import address_of
@@ -27,6 +28,8 @@ DEFAULT_AGENT_PORT = 5051
 
 @dataclass(frozen=True)
 class Agent:
+    """An agent as a scheduler knows it, from an offer or from the master's list."""
+
     id: str
     hostname: str
     attributes: dict[str, str] = field(hash=False)  # Also `hostname`, `domain.region` and `domain.zone`.
@@ -154,17 +157,16 @@ def explain_obstacle(request: Request, role: str, agents: Sequence[MergedOffer])
     agent = "matching agent" if request.constraints else "agent"
     whose = f"{'reserved ' if request.prefer == Prefer.RESERVED_ONLY else ''}for role {role!r}"
     if name := obstacle.resource:
-        needed, largest = _amount(name, obstacle.needed), _amount(name, obstacle.largest)
+        needed, largest = _amounts({name: obstacle.needed}), _amounts({name: obstacle.largest})
         return f"A task needs {needed}, and no {agent} is large enough: the largest has {largest} {whose}."
     if (ports := request.listed_ports) and not any(SlotSpec(ports).count(it.free) for it in agents):
         offered = agents[0].free.filter(lambda kind: kind.name == PORTS.name) or "none"
         return f"A task needs {ports}, which no agent has in its --resources. {agents[0].agent.hostname} has {offered}."
-    needs = ", ".join(_amount(name, wanted) for name, wanted in request.quantities.items())
-    return f"A task needs {needs}, and no one {agent} has all of that {whose}."
+    return f"A task needs {_amounts(request.quantities)}, and no one {agent} has all of that {whose}."
 
 
-def _amount(name: str, thousandths: int) -> str:
-    return format_scalar(thousandths) + (f" MB of {name}" if name in ("mem", "disk") else f" {name}")
+def _amounts(quantities: Quantities) -> str:
+    return units.amounts({name: to_float(it) for name, it in quantities.items()}, exact=True)
 
 
 def _allowed(free: Resources, prefer: Prefer | str) -> Resources:

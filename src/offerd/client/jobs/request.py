@@ -8,6 +8,8 @@ from functools import cached_property
 from numbers import Real
 from typing import Any, NoReturn, TypeAlias
 
+from msgspec import Struct
+
 from offerd.client.jobs.container import MAX_PORT
 from offerd.model.constraints import MAX_CONSTRAINTS
 from offerd.model.errors import InvalidError
@@ -44,8 +46,7 @@ class Prefer(StrEnum):
         raise InvalidError(f"{value!r} is not a strategy. Choose from {', '.join(cls)}.")
 
 
-@dataclass(frozen=True)
-class Constraint:
+class Constraint(Struct, frozen=True, dict=True):
     """Requires that an agent's attribute, or its `hostname`, `domain.region` or `domain.zone`, has or lacks a value."""
 
     name: str

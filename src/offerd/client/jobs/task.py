@@ -117,6 +117,12 @@ class Task:
         return None
 
 
+def job_and_index(task_id: str) -> tuple[str, int] | None:
+    """The job's ID and the task's index, if the library has made this ID."""
+    parts = re.fullmatch(r"([^.]+)\.([0-9]{1,7})(?:\.[0-9a-f]+)?", task_id)
+    return (parts[1], int(parts[2])) if parts else None
+
+
 def sandbox_path(framework_id: str, task_id: str, executor_id: str | None) -> str:
     sandbox = f"/frameworks/{framework_id}/executors/{executor_id or task_id}/runs/latest"
     return f"{sandbox}/tasks/{task_id}" if executor_id and executor_id.endswith(GROUP_SUFFIX) else sandbox

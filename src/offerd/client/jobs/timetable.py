@@ -95,7 +95,8 @@ def zone_named(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        zones = {it.lower(): it for it in available_timezones()}
+        # An abbreviation such as EST may be spelt like another, and be hours away from it.
+        zones = {it.lower(): it for it in available_timezones() if "/" in it or it.lower() == name.lower()}
         likely = get_close_matches(name.lower(), zones, n=1)
-        remedy = f"Did you mean {zones[likely[0]]!r}?" if likely else "Write one such as 'Europe/Berlin' or 'UTC'."
+        remedy = f"Did you mean {zones[likely[0]]!r}?" if likely else "Name a place, such as 'Europe/Berlin', or 'UTC'."
         raise InvalidError(f"`timezone` cannot be {name!r}, which is no time zone. {remedy}") from None

@@ -1,5 +1,6 @@
 """The operator client's results, apart from the rows of `offerd.model.listings`. Times are Unix seconds."""
 
+import re
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
@@ -47,3 +48,8 @@ class Maintenance(Struct, frozen=True):
     start: float
     seconds: float | None  # None if the maintenance has no end.
     down: bool = False
+
+
+def without_numbers(cause: str) -> str:
+    """What stays the same in the cause of a wait while its counts, sizes and times change."""
+    return re.sub(r"([\d.,]+[a-zA-Z]?)+|s\b", "", cause)

@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias
 
@@ -53,14 +52,16 @@ class Downtime(Struct, frozen=True):
         return cls(datetime.fromtimestamp(window.start.nanoseconds / 1e9, UTC), duration)
 
 
-@dataclass(frozen=True)
-class InverseOffer:
+class InverseOffer(Struct, frozen=True):
     """The master asks the framework to leave an agent before its maintenance. The answer only informs operators."""
 
     agent_id: str
     downtime: Downtime
-    _id: str = field(repr=False)
-    _send: Callable[[Call], None] = field(repr=False)
+    _id: str
+    _send: Callable[[Call], None]
+
+    def __repr__(self) -> str:
+        return f"InverseOffer(agent_id={self.agent_id!r}, downtime={self.downtime!r})"
 
     def accept(self, quiet_seconds: float = 3600) -> None:
         call = Call(type=Call.ACCEPT_INVERSE_OFFERS)

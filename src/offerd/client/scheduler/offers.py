@@ -1,7 +1,7 @@
 """Offers, for a framework that places its tasks itself."""
 
 import asyncio
-import secrets
+import os
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Self
@@ -115,7 +115,7 @@ class Offer:
         job, infos = self._describe(tasks, name, executor)
         info = pb.ExecutorInfo(
             type=pb.ExecutorInfo.DEFAULT,
-            executor_id=pb.ExecutorID(value=f"{job.id}.{secrets.token_hex(4)}{GROUP_SUFFIX}"),
+            executor_id=pb.ExecutorID(value=f"{job.id}.{os.urandom(4).hex()}{GROUP_SUFFIX}"),
             framework_id=self._framework.id,
             resources=to_messages(executor._resources, self.role),
         )
@@ -234,7 +234,7 @@ class Portion:
 
     def _apply(self, operation: Operation) -> Self:
         self._check_unused()
-        operation.id.value = f"{Operation.Type.Name(operation.type)}.{secrets.token_hex(8)}"
+        operation.id.value = f"{Operation.Type.Name(operation.type)}.{os.urandom(8).hex()}"
         self._offer.add_raw(operation)
         return self
 

@@ -3,19 +3,17 @@
 import contextlib
 import os
 import re
-import secrets
 from pathlib import Path
 from typing import Any
 
 from offerd.client.jobs.placement import Agent
-from offerd.client.jobs.task import Slot, Task, sandbox_path
+from offerd.client.jobs.task import Slot, Task, job_and_index, sandbox_path
 from offerd.client.operator.operator import Operator
 from offerd.model.errors import InvalidError
 from offerd.model.listings.records import LIVE_STATES
 from offerd.model.resources.ranges import Ranges
 
 _FRAMEWORK_ID = re.compile(r"[!-.0-~]{0,255}")
-_TASK_ID = re.compile(r"([^.]+)\.([0-9]{1,7})(?:\.[0-9a-f]+)?")
 
 
 def read_id(file: Path) -> str:
@@ -32,7 +30,7 @@ def read_id(file: Path) -> str:
 
 
 def write_id(file: Path, framework_id: str) -> None:
-    draft = file.with_name(f".offerd-{secrets.token_hex(8)}")
+    draft = file.with_name(f".offerd-{os.urandom(8).hex()}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("x") as output:
@@ -67,11 +65,11 @@ async def find_tasks(operator: Operator, framework_id: str) -> list[tuple[str, T
 
 def _task(listed: dict[str, Any], agent: Agent) -> tuple[str, Task]:
     task_id, executor_id = listed["id"], listed["executor_id"] or None
-    job_id, index = match.groups() if (match := _TASK_ID.fullmatch(task_id)) else (task_id, 0)
+    job_id, index = job_and_index(task_id) or (task_id, 0)
     spans = re.findall(r"(\d+)-(\d+)", listed["resources"].get("ports", ""))
     return job_id, Task(
         task_id,
-        Slot(int(index), agent, tuple(Ranges.of((int(first), int(last)) for first, last in spans))),
+        Slot(index, agent, tuple(Ranges.of((int(first), int(last)) for first, last in spans))),
         sandbox_path(listed["framework_id"], task_id, executor_id),
         # An end that is listed here has not been acknowledged, so its update is still to come.
         state=listed["state"] if listed["state"] in LIVE_STATES else "TASK_RUNNING",

@@ -132,7 +132,7 @@ class Scheduler:
                 self._info.principal = self.login.config.principal
                 if self._has_default_role and self.on_offerd:
                     await self._take_default_role()
-            self._sandboxes = await stack.enter_async_context(Sandboxes(self.login, self.operator))
+            self._sandboxes = await stack.enter_async_context(Sandboxes(self.operator))
             http = self.operator.http  # Its open connection spares the master a TLS handshake.
             self._subscription = Subscription(
                 http, self.operator.leader, self._info, self._receive, self._lost, self.on_offerd, self._refused

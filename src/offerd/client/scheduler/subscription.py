@@ -12,9 +12,9 @@ import os
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NoReturn
 
+from msgspec import Struct, field
 from yarl import URL
 
 from offerd.client.connection.call_limits import bodies_of
@@ -57,8 +57,7 @@ class _RefusedCallError(Exception):
         self.refusal = refusal
 
 
-@dataclass
-class _Stream:
+class _Stream(Struct):
     url: URL
     headers: dict[str, str]
     calls: asyncio.Queue[tuple[str | None, bytes]] = field(default_factory=asyncio.Queue)  # Each with its group.

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import re
 from collections.abc import AsyncIterator, Callable
 
 from offerd.client.jobs.placement import explain_obstacle
 from offerd.client.jobs.request import Request
+from offerd.client.operator.records import without_numbers
 from offerd.client.scheduler.scheduler import Scheduler
 from offerd.model.errors import OfferdError
-from offerd.model.listings.jobs import CODES_ABOUT_OFFERS
 
 FIRST_LOOK_SECONDS = 0.3
 STALL_SECONDS = 2.0
@@ -37,25 +36,22 @@ async def causes_of_waits(
         if (stalled := has_stalled()) and scheduler.connected:
             with contextlib.suppress(OfferdError):  # The scheduler reports a master that is away.
                 cause = await _cause(scheduler, request)
-                if _without_numbers(cause) not in said and has_stalled():
-                    said.add(_without_numbers(cause))
+                if without_numbers(cause) not in said and has_stalled():
+                    said.add(without_numbers(cause))
                     yield cause
         pause = min(max(2 * pause, STALL_SECONDS), LONGEST_PAUSE_SECONDS) if stalled else STALL_SECONDS
 
 
 async def _cause(scheduler: Scheduler, request: Request) -> str:
+    from offerd.model.listings.jobs import CODES_ABOUT_OFFERS  # Most jobs start without a wait.
+
     if obstacle := explain_obstacle(request, scheduler.role, await scheduler.operator.agent_totals()):
         return f"{obstacle} Ask for what the agents have, or add some that suit it: the job waits for them."
     subjects = (await scheduler.operator.why(scheduler.framework_id))["subjects"] if scheduler.on_offerd else []
-    if not (
-        reasons := [it for subject in subjects for it in subject["reasons"] if it["code"] not in CODES_ABOUT_OFFERS]
-    ):
+    reasons = [it for subject in subjects for it in subject["reasons"] if it["code"] not in CODES_ABOUT_OFFERS]
+    if not reasons:
         return "No offer has been large enough yet."
     first, *others = reasons
     blockers = [it["message"] for it in others if it["code"] == "no_end"]
     closed = [f"{it['message']} {it.get('remedy', '')}" for it in others if it["code"] in _OPENED_BY_OPTIONS]
     return " ".join(filter(None, [first["message"], *blockers, first.get("outlook"), first.get("remedy"), *closed]))
-
-
-def _without_numbers(cause: str) -> str:
-    return re.sub(r"([\d.,]+[a-zA-Z]?)+|s\b", "", cause)

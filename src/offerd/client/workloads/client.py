@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import secrets
 import time
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing, suppress
@@ -71,7 +70,7 @@ class JobsClient(JobsConnection):
         """Return once the job is stored. A second submission with the same `token` returns the first one's job."""
         job = (await self._with_digests({"": job}, Path()))[""]
         return await self._change(
-            "/submit", JobRecord, settings=job.to_settings(), name=name, token=token or secrets.token_urlsafe(12)
+            "/submit", JobRecord, settings=job.to_settings(), name=name, token=token or os.urandom(12).hex()
         )
 
     async def resubmit(self, job: str, *, only_failed: bool = False, token: str | None = None) -> JobRecord:
@@ -79,7 +78,7 @@ class JobsClient(JobsConnection):
         old = await self._get("/job", JobRecord, name=job)
         await self._send_uploads([Upload(it) for name in _UPLOADED if (it := (old.settings or {}).get(name))])
         job_id = old.id  # On a repeat, a name would mean the new job.
-        token = token or secrets.token_urlsafe(12)
+        token = token or os.urandom(12).hex()
         return await self._change("/resubmit", JobRecord, name=job_id, only_failed=only_failed, token=token)
 
     async def cancel(self, job: str) -> JobRecord:

@@ -78,22 +78,17 @@ class JobsConnection(Operator):
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
     async def _send(self, path: str, kind: type[T], query: dict[str, str], body: bytes | None) -> T:
-        async def ask(master: URL) -> None:
+        async def ask(master: URL) -> T:
             url = master.with_path(_PREFIX + path).with_query(query)
-            try:
-                answer = await (self.http.fetch(url, None, {}) if body is None else self._post(url, body, JSON))
-            except UnreachableError:
-                self.leader.pass_over(master)
-                raise
-            answers.append(decode_answer(url, answer or b"null", kind))
+            answer = await (self.http.fetch(url, None, {}) if body is None else self._post(url, body, JSON))
+            return decode_answer(url, answer or b"null", kind)
 
-        answers: list[T] = []
         await self.require_offerd("keeps no jobs. Use 'offerd run'.")
         try:
-            await self.leader.run_while_leading(ask)
+            result = await self.ask_leader(ask)
         except OfferdError as error:
             if status := _STATUS.match(str(error)):
                 raise type(error)(str(error)[status.end() :]) from None
             raise
         self._has_warned = False
-        return answers[0]
+        return result

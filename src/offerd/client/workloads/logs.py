@@ -69,7 +69,7 @@ class LogReader:
         self, operator: Operator, attempts: Callable[[], AsyncGenerator[AttemptRecord]], number: int | None
     ) -> None:
         self._attempts, self._number = attempts, number
-        self._http = AgentHttp(operator.login)
+        self._http = AgentHttp(operator)
         self._pieces: asyncio.Queue[Output | None] = asyncio.Queue(16)
         self._urls = AgentUrls(operator)
         self._streams, self._reads = asyncio.Semaphore(MAX_FOLLOWED), asyncio.Semaphore(MAX_READ)

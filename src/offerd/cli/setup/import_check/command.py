@@ -13,6 +13,7 @@ from yarl import URL
 from offerd.cli.exits import Exit, UsageError
 from offerd.cli.setup.import_check import settings, work
 from offerd.cli.setup.import_check.findings import Finding, Verdict
+from offerd.cli.terminal import formats
 from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.tables import note, print_json, print_table
 from offerd.client.connection.http import Http
@@ -80,7 +81,7 @@ async def _read_cluster(address: str, survey: _Survey) -> None:
         "framework": len(state.get_frameworks.frameworks),
         "task": len(state.get_tasks.tasks),
     }
-    survey.checked += ["the master", *(f"{count:,} {name}{'s' * (count != 1)}" for name, count in counts.items())]
+    survey.checked += ["the master", *(formats.count(count, name) for name, count in counts.items())]
 
 
 async def _read_agent(http: Http, scheme: str, agent: master_pb2.Response.GetAgents.Agent, survey: _Survey) -> None:

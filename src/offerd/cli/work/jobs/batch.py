@@ -13,7 +13,7 @@ from offerd.cli.options import Parser, checked
 from offerd.cli.terminal import formats
 from offerd.cli.terminal.tables import note, print_fields, print_json, print_table, say
 from offerd.cli.work.jobs import common
-from offerd.cli.work.task_options import add_task_options, parse_with_command, template_of
+from offerd.cli.work.task_options import add_task_options, advice_on_files, parse_with_command, template_of
 from offerd.client.operator.records import Page
 from offerd.client.racing import map_concurrently
 from offerd.client.workloads.client import JobsClient
@@ -62,6 +62,8 @@ async def _submit(client: JobsClient, options: argparse.Namespace) -> int:
         raise UsageError(str(error)) from None
     job = await client.submit(settings, name=name, token=options.token)
     say(job.id)
+    if advice := advice_on_files(settings):
+        note(advice)
     if job.state is JobState.SKIPPED and not options.wait:
         note(_describe_failure(job))
     await common.warn_of_obstacle(client, f"Job {job.id}", settings, job.role)

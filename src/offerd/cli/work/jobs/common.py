@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import logging
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,6 +14,7 @@ from offerd.cli.operating import operate_as
 from offerd.cli.terminal import formats
 from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.tables import note, print_table
+from offerd.client.operator.records import without_numbers
 from offerd.client.racing import map_concurrently
 from offerd.client.workloads.client import JobsClient
 from offerd.model.errors import NotFoundError, OfferdError
@@ -108,7 +108,7 @@ async def _show_progress(look: Callable[[], Awaitable[JobRecord | ServiceRecord]
                     (work.succeeded + work.failed, work.running) if isinstance(work, JobRecord) else (work.updated,)
                 )
                 last, looks = counts, looks + 1 if counts == last else 1
-                cause = re.sub(r"[\d.,]+[a-zA-Z]?|s\b", "", work.wait.reason) if work.wait else None
+                cause = without_numbers(work.wait.reason) if work.wait else None
                 if cause and cause not in said and looks >= LOOKS_UNTIL_STALLED:
                     said.add(cause)
                     bar.hide()

@@ -1,1 +1,1 @@
-"""`offerd run`. `command` has its options, `job` runs the job, `output` shows output, and `waiting` explains delays."""
+"""`offerd run`. `command` has its options, `job` runs the job, and `output` shows what the tasks print."""

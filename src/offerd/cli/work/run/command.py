@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Sequence
-from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 from offerd.cli.options import Parser, checked
-from offerd.cli.setup.local import add_cluster_options, local_cluster
 from offerd.cli.work.task_options import add_task_options, parse_with_command
 from offerd.model.parsers import integer
+
+if TYPE_CHECKING:
+    from offerd.local.cluster import LocalCluster
 
 _USAGE = "offerd run [OPTIONS] [--] COMMAND [ARGUMENT...]"
 _EPILOG = (
@@ -20,13 +22,21 @@ _EPILOG = (
 
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
-    with local_cluster(options, jobs=False) if options.local else nullcontext() as cluster:
-        # Imported while the local daemons start.
-        import uvloop
+    if not options.local:
+        return _run(options, None)
+    from offerd.cli.setup.local import local_cluster
 
-        from offerd.cli.work.run.job import run
+    with local_cluster(options, jobs=False) as cluster:
+        return _run(options, cluster)
 
-        return uvloop.run(run(options, cluster))
+
+def _run(options: argparse.Namespace, cluster: "LocalCluster | None") -> int:
+    """These imports are here so that a local cluster's daemons start meanwhile."""
+    import asyncio
+
+    from offerd.cli.work.run.job import run
+
+    return asyncio.run(run(options, cluster))
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -42,7 +52,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="run a task that fails, or its whole gang, up to N more times",
     )
     add_task_options(parser)
-    add_cluster_options(parser)
+    parser.add_local_cluster()
     options = parse_with_command(parser, arguments)
     if options.local and "--master" in options.flags:
         parser.error("give either --local or --master")

@@ -11,19 +11,22 @@ import shlex
 import signal
 from dataclasses import replace
 from pathlib import PurePath
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from offerd.cli.exits import Exit
 from offerd.cli.terminal.interrupts import Interrupts
 from offerd.cli.work.run.output import Console, ConsoleHandler, OutputFollower
-from offerd.cli.work.task_options import template_of
+from offerd.cli.work.task_options import advice_on_files, template_of
 from offerd.client import Job, Sandboxes, Scheduler, Task, Template
 from offerd.client.connection.config import default_master
 from offerd.client.jobs.placement import explain_obstacle
 from offerd.client.racing import race
 from offerd.client.scheduler.waiting import causes_of_waits
-from offerd.local.cluster import LocalCluster
 from offerd.model.errors import InvalidError, OfferdError
+from offerd.store.zookeeper.address import without_credentials
+
+if TYPE_CHECKING:
+    from offerd.local.cluster import LocalCluster
 
 # The tasks end if the master has not heard from this command for this long, as when it is killed or cut off.
 FAILOVER_SECONDS = 10
@@ -31,11 +34,12 @@ KILL_SECONDS = 15
 FINAL_OUTPUT_SECONDS = 3
 TEARDOWN_SECONDS = 5
 MAX_FAILURES_SHOWN = 20
+MAX_PUBLISHERS_SHOWN = 20
 PROGRESS_SECONDS = 0.25
 _PLAIN_EXIT = re.compile(r"Command exited with status \d+")
 
 
-async def run(options: argparse.Namespace, cluster: LocalCluster | None) -> int:
+async def run(options: argparse.Namespace, cluster: "LocalCluster | None") -> int:
     return await Run(options, cluster).until_done_or_interrupted()
 
 
@@ -46,7 +50,7 @@ class _Running(NamedTuple):
 
 
 class Run:
-    def __init__(self, options: argparse.Namespace, cluster: LocalCluster | None) -> None:
+    def __init__(self, options: argparse.Namespace, cluster: "LocalCluster | None") -> None:
         self._options = options
         self._cluster = cluster
         self._template = template = template_of(options, is_local=bool(cluster))
@@ -123,7 +127,7 @@ class Run:
         return await race(self._run_on(self._cluster.master), self._cluster.failure())
 
     async def _run_on(self, master: str) -> int:
-        async with self._scheduler(master) as scheduler, Sandboxes(scheduler.login, scheduler.operator) as sandboxes:
+        async with self._scheduler(master) as scheduler, Sandboxes(scheduler.operator) as sandboxes:
             # No agent will ever join a local cluster, so there is nothing to wait for.
             if self._cluster and (
                 why := explain_obstacle(self._request, scheduler.role, await scheduler.operator.agent_totals())
@@ -152,7 +156,7 @@ class Run:
             summary += f", which ended the gang and killed {self._killed_with_gang} more"
         if self._cluster:  # A local cluster's logs are removed with it, so there is no command to suggest.
             return f"{summary}. The first was task {first.index}."
-        address = re.sub("//.*@", "//", self._options.master)  # A zk:// URL may hold a password.
+        address = without_credentials(self._options.master)
         master = f" --master {shlex.quote(address)}" * (self._options.master != default_master())
         summary += f". The first was task {first.index}: offerd logs {first.id}{master}"
         if self._failures > 1:
@@ -202,6 +206,8 @@ class Run:
         is_plain_exit = self._request.count == 1 and task.state == "TASK_FAILED" and _PLAIN_EXIT.fullmatch(task.message)
         if (is_first or self._failures <= MAX_FAILURES_SHOWN) and not is_plain_exit:
             await self._console.note(_describe(task) + _remedy(task, self._template))
+        if is_first and task.state == "TASK_FAILED" and (advice := advice_on_files(self._template)):
+            await self._console.note(advice)
 
     async def _report_retry(self, task: Task) -> None:
         sequel = "Trying again."
@@ -216,7 +222,7 @@ class Run:
             await self._console.note(f"{_describe(task).rstrip('.')}. {sequel}")
 
     async def _report_start(self, task: Task) -> None:
-        if self._command.publish and task.index < MAX_FAILURES_SHOWN:
+        if self._command.publish and task.index < MAX_PUBLISHERS_SHOWN:
             host, mappings = task.agent.hostname, self._command.port_mappings(task.ports)
             places = (f"{it.container_port}/{it.protocol} at {host}:{it.host_port}" for it in mappings)
             await self._console.note(f"Task {task.index} publishes {', '.join(places)}")
@@ -233,8 +239,8 @@ def _remedy(task: Task, template: Template) -> str:
         return ""
     if len(argv) == 1 and " " in argv[0]:
         return ". There is no shell: give each word apart, or use sh -c."
-    if "/" in argv[0] and not argv[0].startswith("/"):
-        return ". A task starts in a directory of its own: give an absolute path, or use --fetch."
+    if "/" in argv[0] and not (argv[0].startswith("/") or template.upload or advice_on_files(template)):
+        return ". A task starts in a directory of its own: use --upload or --fetch, or give an absolute path."
     return ""
 
 

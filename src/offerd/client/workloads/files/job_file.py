@@ -16,7 +16,7 @@ from offerd.model.errors import InvalidError, OfferdError
 
 MAX_FILE_BYTES = 1 << 20
 
-_JSON = re.compile(r"\s*(\{|\[\s*[]{])")  # No TOML document starts so.
+_JSON = re.compile(r"\s*(\{|\[\s*[]{]|/[/*])")  # No TOML document starts so.
 _KEY = re.compile(r"((?:service|job)\.[\w.-]+): ")
 
 
