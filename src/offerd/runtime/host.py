@@ -24,7 +24,7 @@ from offerd.runtime.isolation.limits import check_enforceable, limits_of
 from offerd.runtime.isolation.usage_watch import UsageWatch
 from offerd.runtime.launch import secrets
 from offerd.runtime.launch.planner import LaunchPlanner
-from offerd.runtime.launch.uploads import has_wishes
+from offerd.runtime.launch.uploads import wants_uploads
 from offerd.runtime.network.manager import Networks
 from offerd.runtime.provisioner import request
 from offerd.runtime.provisioner.fetcher import fetch_cache
@@ -212,7 +212,7 @@ class LinuxHost:
     def prepare(self, run: Run, spec: ProcessSpec) -> None:
         """Have the supervisor make the process, if it is a plain command that may be brief and has its slot."""
         key, container = run.container_id, self._containers.get(run.container_id)
-        if not (container and spec.report_delay) or spec.runs_after or run.parent or has_wishes(spec):
+        if not (container and spec.report_delay) or spec.runs_after or run.parent or wants_uploads(spec):
             return
         if not (container.sandbox.links or container.allotment.gpus):
             with contextlib.suppress(HostError):  # The launch reports it.
@@ -221,7 +221,7 @@ class LinuxHost:
 
     def launch(self, run: Run, spec: ProcessSpec) -> None:
         key = run.container_id
-        is_staged = not has_wishes(spec) or self.staging.is_ready(key, spec, self._launch_staged)
+        is_staged = not wants_uploads(spec) or self.staging.is_ready(key, spec, self._launch_staged)
         if not is_staged or ((network := self._networks.of(run)) and network.is_pending):
             self._waiting[key] = run, spec
             return

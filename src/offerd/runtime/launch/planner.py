@@ -52,7 +52,7 @@ class LaunchPlanner:
         notes.mounts = self._gpus.blocking_mounts(notes.gpus) + self._network_mounts(container)
         secret = secrets.request_for(self._settings.secrets, container, spec, self._scratch.root)
         notes.has_secret_variables = bool(secret and secret.variables)
-        build = self._note_uploads(container, notes, spec) if uploads.has_wishes(spec) else None
+        build = self._note_uploads(container, notes, spec) if uploads.wants_uploads(spec) else None
         if not (spec.container or container.parent or container.sandbox.links or self._isolates_all):
             return self._with_provisioner(
                 self._own_plan(container, notes, spec), container, spec, layout, secret, build
@@ -94,7 +94,7 @@ class LaunchPlanner:
         self, container: HostContainer, notes: LaunchNotes, spec: ProcessSpec
     ) -> request.EnvironmentRequest | None:
         """Returns the environment, if the launch needs a provisioner for it."""
-        folder, _, environment = uploads.wishes_of(self._settings, container, spec)
+        folder, _, environment = uploads.wanted_uploads(self._settings, container, spec)
         notes.has_upload, notes.environment = bool(folder), environment.directory if environment else ""
         return None if environment is None or environment.is_built_on_host() else environment
 

@@ -13,7 +13,7 @@ from offerd.runtime.provisioner.request import HOST_VARIANT, VENV_IN_IMAGE, Envi
 from offerd.runtime.settings import RuntimeSettings
 
 
-class Wish(NamedTuple):
+class UploadRef(NamedTuple):
     """An upload of one user. Two users never share a file, so a digest gives nobody another's upload."""
 
     principal: str
@@ -23,17 +23,17 @@ class Wish(NamedTuple):
         return archives_in(settings) / _name_for(*self)
 
 
-class Wishes(NamedTuple):
-    folder: Wish | None
-    requirements: Wish | None
+class WantedUploads(NamedTuple):
+    folder: UploadRef | None
+    requirements: UploadRef | None
     environment: EnvironmentRequest | None
 
 
-def has_wishes(spec: ProcessSpec) -> bool:
+def wants_uploads(spec: ProcessSpec) -> bool:
     return uploads.UPLOAD_VARIABLE in spec.environment or uploads.REQUIREMENTS_VARIABLE in spec.environment
 
 
-def wishes_of(settings: RuntimeSettings, container: HostContainer, spec: ProcessSpec) -> Wishes:
+def wanted_uploads(settings: RuntimeSettings, container: HostContainer, spec: ProcessSpec) -> WantedUploads:
     """Raises `HostError`."""
     if container.run.name or not container.run.agent_id:  # It has no principal, and would get another user's upload.
         raise HostError("a container that is launched through the agent's API cannot have an upload")
@@ -41,9 +41,9 @@ def wishes_of(settings: RuntimeSettings, container: HostContainer, spec: Process
     digests = [variables.get(name) for name in (uploads.UPLOAD_VARIABLE, uploads.REQUIREMENTS_VARIABLE)]
     if wrong := [it for it in digests if it is not None and not uploads.is_digest(it)]:
         raise HostError(f"{wrong[0][:100]!r} is not the digest of an upload")
-    folder, requirements = (Wish(spec.principal, it) if it else None for it in digests)
+    folder, requirements = (UploadRef(spec.principal, it) if it else None for it in digests)
     if requirements is None:
-        return Wishes(folder, None, None)
+        return WantedUploads(folder, None, None)
     choices = {name: it for name, it in variables.items() if name.startswith(("UV_", uploads.PYTHON_VARIABLE))}
     user, has_image = (spec.principal, container.sandbox.owner[0]), bool(spec.container and image_of(spec.container))
     environment = EnvironmentRequest(
@@ -55,7 +55,7 @@ def wishes_of(settings: RuntimeSettings, container: HostContainer, spec: Process
         python=variables.get(uploads.PYTHON_VARIABLE, ""),
         is_for_images=has_image,
     )
-    return Wishes(folder, requirements, environment)
+    return WantedUploads(folder, requirements, environment)
 
 
 def prefixes_of(settings: RuntimeSettings, container: HostContainer, notes: LaunchNotes) -> dict[str, str]:
@@ -80,3 +80,6 @@ def environments_in(settings: RuntimeSettings) -> Path:
 
 def _name_for(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+wishes_of = wanted_uploads
