@@ -12,7 +12,7 @@ import msgspec
 from offerd.client.jobs.definitions import MAX_INSTANCES, BatchJob, JobDefinition, Manifest, check_name
 from offerd.client.jobs.definitions import ServiceDefinition as ServiceSettings
 from offerd.jobs.access import Caller
-from offerd.jobs.batch.queue import JobQueue, no_such_job
+from offerd.jobs.batch.queue import JobQueue
 from offerd.jobs.batch.schedules import Definition, Schedules
 from offerd.jobs.services.catalog import Catalog
 from offerd.jobs.services.service import Service
@@ -50,22 +50,24 @@ class JobsCore:
     # Finding things. What the caller may not see does not exist for her.
 
     def job(self, caller: Caller, name: str) -> StoredJob:
-        job = self.queue.find(name, caller.owner.name)
-        if not caller.may_see(self.queue.owner_of(job)):
-            raise no_such_job(name)
-        return job
+        if (job := self.queue.find(name, caller.owner.name)) and caller.may_see(self.queue.owner_of(job)):
+            return job
+        if (defined := self.schedules.by_name.get(name)) and caller.may_see(self.schedules.submitter_of(defined).owner):
+            raise NotFoundError(
+                f"Job {name!r} has not run yet. 'offerd schedules {name}' shows when it will, and "
+                f"'offerd trigger {name}' runs it now."
+            )
+        raise NotFoundError(f"There is no job {name[:100]!r}, or it ended long ago. 'offerd jobs' lists them.")
 
     def service(self, caller: Caller, name: str) -> Service:
-        if not ((service := self.services.by_name.get(name)) and caller.may_see(service.release.framework.owner)):
-            raise NotFoundError(f"There is no service {name[:100]!r}. 'offerd services' lists them.")
-        return service
+        if (service := self.services.by_name.get(name)) and caller.may_see(service.release.framework.owner):
+            return service
+        raise NotFoundError(f"There is no service {name[:100]!r}. 'offerd services' lists them.")
 
     def definition(self, caller: Caller, name: str) -> Definition:
-        if not (
-            (found := self.schedules.by_name.get(name)) and caller.may_see(self.schedules.submitter_of(found).owner)
-        ):
-            raise NotFoundError(f"No file has defined a job {name[:100]!r}. 'offerd schedules' lists those that are.")
-        return found
+        if (found := self.schedules.by_name.get(name)) and caller.may_see(self.schedules.submitter_of(found).owner):
+            return found
+        raise NotFoundError(f"No file has defined a job {name[:100]!r}. 'offerd schedules' lists those that are.")
 
     def lasting_settings(self) -> Iterator[StoredDefinition | Version]:
         """The records of all job definitions, and of all versions of services."""

@@ -235,6 +235,13 @@ def test_a_name_means_the_users_own_latest_job(sim):
     assert [str(sim.core.job(it, "work").id) for it in (ann, bob, sim.caller)] == [jobs[1], jobs[2], jobs[2]]
 
 
+def test_a_name_that_a_file_defines_is_no_job_until_its_first_run(sim):
+    sim.define(yearly={"schedule": "@yearly"})
+    with pytest.raises(NotFoundError, match=r"has not run yet.*'offerd trigger yearly'"):
+        sim.job("yearly")
+    assert str(sim.core.trigger(sim.caller, "yearly").id) == sim.job("yearly").id
+
+
 def test_users_share_a_role_evenly_however_many_jobs_each_has(sim):
     for number in range(150):
         sim.submit(sim.user("ann"), SECONDS=2 + number % 7 / 10)

@@ -16,7 +16,7 @@ from offerd.jobs.state.attempts import End
 from offerd.jobs.state.history import PastAttempt
 from offerd.jobs.state.state import State
 from offerd.jobs.state.stored import Attempt, Owner, Retry, StoredJob, Submitter, Table, read_settings
-from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
+from offerd.model.errors import ConflictError, UnavailableError
 from offerd.model.listings.jobs import AttemptState, JobState
 from offerd.model.resources.ranges import Ranges
 
@@ -71,17 +71,14 @@ class JobQueue:
             self._check_dependencies(job)
         self._prune_hourly()
 
-    def find(self, name: str, user: str) -> StoredJob:
+    def find(self, name: str, user: str) -> StoredJob | None:
         """The job with this ID, or else the user's latest with this name, or else anybody's."""
         if name.isascii() and name.isdigit() and len(name) < 20:
-            found = self.by_id.get(int(name))
-        else:
-            named = (it for it in reversed(self.by_id.values()) if it.name == name)
-            if (found := next(named, None)) and self.owner_of(found).name != user:
-                found = next((it for it in named if self.owner_of(it).name == user), found)
-        if found is None:
-            raise no_such_job(name)
-        return found
+            return self.by_id.get(int(name))
+        named = (it for it in reversed(self.by_id.values()) if it.name == name)
+        if (latest := next(named, None)) and self.owner_of(latest).name != user:
+            return next((it for it in named if self.owner_of(it).name == user), latest)
+        return latest
 
     def owner_of(self, job: StoredJob) -> Owner:
         return self.state.frameworks[job.framework].owner
@@ -274,7 +271,3 @@ class JobQueue:
             self._indexes_table.delete(job.id)
         self.state.history.forget(str(job.id))
         return True
-
-
-def no_such_job(name: str) -> NotFoundError:
-    return NotFoundError(f"There is no job {name[:100]!r}, or it ended long ago. 'offerd jobs' lists them.")
