@@ -18,6 +18,7 @@ from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import psutil
@@ -40,6 +41,9 @@ AGENT_FLAGS = {"gc_delay": "1mins", "attributes": "rack:real"}
 MOST_SETTINGS_BYTES = 40_000
 MASTER_READS = ["/state", "/tasks?limit=10000", "/offerd/tasks?limit=5000", "/offerd/jobs?limit=5000", "/metrics"]
 STEP_TIMEOUT_SECONDS = 300
+SAMPLES_PER_MINUTE = 29  # Memory swings with the load, whose steps must not keep time with the samples.
+JUDGED_MINUTES = 60  # In a shorter soak, the histories are still filling during the second half.
+MOST_MB_PER_HOUR, MOST_FILES_PER_HOUR = 2.0, 10  # Each new name takes a little, in tables that fill only after hours.
 
 
 class Load:
@@ -184,31 +188,45 @@ async def repeat(step: Callable[[int], Awaitable[None]], seconds: float, done: C
         await asyncio.sleep(due - time.monotonic())
 
 
-async def watch(parts: dict[str, list[psutil.Process]], minutes: float, samples: int, pool: AgentPool) -> None:
-    """Memory is what a process does not share. If one of them ends, so does the soak."""
-    began, rows = time.monotonic(), []
+class Use(NamedTuple):
+    megabytes: float  # The resident memory that is not shared.
+    files: float
+
+    @classmethod
+    def of(cls, processes: list[psutil.Process]) -> "Use":
+        """If one of the processes has ended, this raises, and the soak ends too."""
+        memory = sum((info := it.memory_info()).rss - info.shared for it in processes)
+        return cls(memory / 1e6, sum(it.num_fds() for it in processes))
+
+
+async def watch(parts: dict[str, list[psutil.Process]], minutes: int, pool: AgentPool) -> list[str]:
+    """Print each minute's medians and then their growth, and return the names of the parts that grew too much."""
+    began, medians = time.monotonic(), {name: list[Use]() for name in parts}
     print(f"{'minute':>6}{'tasks':>10}", *(f"{f'{name}: MB, files':>26}" for name in parts), flush=True)
-    for number in range(1, samples + 1):
-        await asyncio.sleep(began + 60 * minutes * number / samples - time.monotonic())
+    for minute in range(minutes):
+        samples = []
+        for number in range(1, SAMPLES_PER_MINUTE + 1):
+            await asyncio.sleep(began + 60 * (minute + number / SAMPLES_PER_MINUTE) - time.monotonic())
+            samples.append({name: Use.of(processes) for name, processes in parts.items()})
         expect("faults of simulated agents", pool.faults, [])
-        row = {
-            name: (
-                sum((memory := it.memory_info()).rss - memory.shared for it in processes) / 1e6,
-                sum(it.num_fds() for it in processes),
-            )
-            for name, processes in parts.items()
-        }
-        rows.append((at := (time.monotonic() - began) / 60, row))
-        print(f"{at:6.1f}{pool.finished:10,}", *(f"{mb:20.1f}{files:6}" for mb, files in row.values()), flush=True)
-    late = rows[len(rows) // 2 - 1 :]
+        for name, uses in medians.items():
+            uses.append(Use(*map(statistics.median, zip(*(it[name] for it in samples), strict=True))))
+        cells = (f"{uses[-1].megabytes:20.1f}{uses[-1].files:6}" for uses in medians.values())
+        print(f"{minute + 1:6}{pool.finished:10,}", *cells, flush=True)
     print("Growth in an hour, by the second half; and share of a core")
-    for name, processes in parts.items():
-        hours, cpu = [at / 60 for at, _ in late], sum(sum(it.cpu_times()[:2]) for it in processes)
-        mb, files = (statistics.linear_regression(hours, [row[name][it] for _, row in late]).slope for it in (0, 1))
-        print(f"  {name:16}{mb:+8.1f} MB{files:+8.1f} files{cpu / (time.monotonic() - began):8.1%}")
+    growths = {name: growth_per_hour(uses[minutes // 2 - 1 :]) for name, uses in medians.items()}
+    for name, growth in growths.items():
+        share = sum(sum(it.cpu_times()[:2]) for it in parts[name]) / (time.monotonic() - began)
+        print(f"  {name:16}{growth.megabytes:+8.1f} MB{growth.files:+8.1f} files{share:8.1%}")
+    return [name for name, it in growths.items() if it.megabytes > MOST_MB_PER_HOUR or it.files > MOST_FILES_PER_HOUR]
 
 
-async def soak(cluster: Cluster, options: argparse.Namespace) -> None:
+def growth_per_hour(by_minute: list[Use]) -> Use:
+    hours = [minute / 60 for minute in range(len(by_minute))]
+    return Use(*(statistics.linear_regression(hours, it).slope for it in zip(*by_minute, strict=True)))
+
+
+async def soak(cluster: Cluster, options: argparse.Namespace) -> list[str]:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     master, pool, done = cluster.start_master(**MASTER_FLAGS), AgentPool(options.seed, []), Counter[str]()
     agent = cluster.add_agent("cpus:16;mem:8192", hostname="127.0.0.1", **AGENT_FLAGS)
@@ -228,25 +246,30 @@ async def soak(cluster: Cluster, options: argparse.Namespace) -> None:
             "supervisor": [it for it in processes_under(cluster.directory) if "supervisor" in str(it.cmdline())],
         }
         users = [group.create_task(repeat(step, seconds, done)) for step, seconds in load.steps().items()]
-        await watch(parts, options.minutes, max(round(options.minutes), 2), pool)
+        growing = await watch(parts, options.minutes, pool)
         for user in users:
             user.cancel()
     pool.close()
     print("Steps:", ", ".join(f"{times:,} of {name}" for name, times in done.items()))
+    return growing
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=60.0)
+    parser.add_argument("--minutes", type=int, default=JUDGED_MINUTES)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
+    if options.minutes < 2:
+        parser.error("--minutes must be at least 2")
     with tempfile.TemporaryDirectory(prefix="soak-") as folder, contextlib.closing(Cluster(Path(folder))) as cluster:
         try:
-            uvloop.run(soak(cluster, options))
+            growing = uvloop.run(soak(cluster, options))
         except Exception:
             for log in cluster.directory.glob("*.log"):
                 print(f"The end of {log.name}:", log.read_text(errors="replace")[-3000:], sep="\n", file=sys.stderr)
             raise
+    if growing and options.minutes >= JUDGED_MINUTES:
+        sys.exit(f"Memory or open files keep growing in: {', '.join(growing)}")
 
 
 if __name__ == "__main__":
