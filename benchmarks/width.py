@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from operator import attrgetter
 from pathlib import Path
 
 import uvloop
@@ -23,32 +24,48 @@ FEATURES = {
     )
 }
 LARGER = 10
-MOST_GROWTH = 2  # Of the CPU for each item. On a shared machine, that of the very same calls varies by half.
+MOST_GROWTH = 1.5  # Of the CPU time for each item.
+MOST_RUNS = 3
 IN_NAMESPACE = "--in-namespace"
 
+Costs = dict[tuple[str, str], Cost]  # By step and interface.
 
-async def measure(feature: str, scale: float, seed: int) -> dict[tuple[str, str], Cost]:
+
+async def measure(feature: str, scale: float, seed: int) -> Costs:
     with tempfile.TemporaryDirectory(prefix="width-") as folder:
         async with Rig(Path(folder), scale, seed) as rig:
             await FEATURES[feature](rig)
     return rig.costs
 
 
-def show(feature: str, scale: float, seed: int) -> bool:
-    """Print a row for each step, and return whether none grew faster than its size."""
-    small, large = (uvloop.run(measure(feature, it, seed)) for it in (scale, scale * LARGER))
-    print(f"{feature:48}{'size':>7}{'ms':>7}{'CPU':>7}  {'size':>7}{'ms':>7}{'CPU':>7}  {'growth':>6}  of the larger")
-    growths = []
+def cheapest(runs: list[Costs]) -> Costs:
+    return {step: min((run[step] for run in runs), key=attrgetter("all_cpu")) for step in runs[0]}
+
+
+def check(feature: str, scale: float, seed: int) -> bool:
+    """Whether no step grows faster than its size. Noise only adds time, so a doubt is settled by the cheapest run."""
+    runs: dict[float, list[Costs]] = {scale: [], scale * LARGER: []}
+    for _ in range(MOST_RUNS):
+        for size, costs in runs.items():
+            costs.append(uvloop.run(measure(feature, size, seed)))
+        small, large = map(cheapest, runs.values())
+        if is_linear := all(large[it].all_cpu <= small[it].all_cpu * LARGER * MOST_GROWTH for it in large):
+            break
+    show(f"{feature}, run {len(runs[scale])} times" if len(runs[scale]) > 1 else feature, small, large)
+    return is_linear
+
+
+def show(title: str, small: Costs, large: Costs) -> None:
+    print(f"{title:48}{'size':>7}{'ms':>7}{'CPU':>7}  {'size':>7}{'ms':>7}{'CPU':>7}  {'growth':>6}  of the larger")
     for (what, interface), cost in large.items():
         both = small[what, interface], cost
-        cells = (f"{it.size:7}{1000 * it.wall:7.0f}{1000 * sum(it.cpu.values()):7.0f}" for it in both)
-        growths.append(sum(cost.cpu.values()) / sum(both[0].cpu.values()))
+        cells = (f"{it.size:7}{1000 * it.wall:7.0f}{1000 * it.all_cpu:7.0f}" for it in both)
+        growth = cost.all_cpu / both[0].all_cpu
         shares = sorted(cost.cpu.items(), key=lambda it: -it[1])[:3]
         most, megabytes = max(cost.megabytes.items(), key=lambda it: it[1])
         details = ", ".join(f"{name} {1000 * seconds:.0f}" for name, seconds in shares)
         details += f"; {most} +{megabytes:.0f} MB" * (megabytes >= 1)
-        print(f"  {what:38}{interface:8}{'  '.join(cells)}  {growths[-1]:5.1f}x  {details}", flush=True)
-    return max(growths) <= LARGER * MOST_GROWTH
+        print(f"  {what:38}{interface:8}{'  '.join(cells)}  {growth:5.1f}x  {details}", flush=True)
 
 
 def main() -> None:
@@ -66,7 +83,7 @@ def main() -> None:
         prepare = ["sh", "-c", 'ip link set lo up && mount -t tmpfs run /run && exec "$@"', "-"]
         itself = [sys.executable, __file__, IN_NAMESPACE, *sys.argv[1:]]
         sys.exit(subprocess.run(["unshare", "--net", "--mount", *prepare, *itself], check=False).returncode)
-    if failed := [it for it in options.features or FEATURES if not show(it, options.scale, options.seed)]:
+    if failed := [it for it in options.features or FEATURES if not check(it, options.scale, options.seed)]:
         sys.exit(f"CPU time grows faster than the size in: {', '.join(failed)}")
 
 

@@ -42,9 +42,8 @@ async def logins(rig: Rig) -> None:
         users = (offerd.User(f"user{it}", roles=(f"team{rig.random.randrange(20)}",)) for it in range(count))
         added = await map_concurrently(rig.client.add_user, users)
     with rig.step("list them", HTTP, count):
-        expect(
-            "users", sum(it["kind"] == "user" for it in json.loads(await rig.request("/offerd/users"))["users"]), count
-        )
+        answer = await rig.request("/offerd/users")
+    expect("users", sum(it["kind"] == "user" for it in json.loads(answer)["users"]), count)
     with rig.step("list them", COMMAND, count):
         await rig.command("user list")
     with rig.step("add one more", COMMAND, count):

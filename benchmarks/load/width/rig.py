@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import random
 import re
@@ -34,6 +35,10 @@ class Cost(NamedTuple):
     wall: float
     cpu: dict[str, float]  # By process, with the children that it has waited for.
     megabytes: dict[str, float]  # By process, how far its peak was above its memory at the start.
+
+    @property
+    def all_cpu(self) -> float:
+        return sum(self.cpu.values())
 
 
 class KillableAgent(Agent):
@@ -121,6 +126,7 @@ class Rig:
         for processes in self._processes.values():
             for it in processes:
                 Path(f"/proc/{it.pid}/clear_refs").write_text("5")  # Resets the peak.
+        gc.collect()  # Or a short step might be charged for a collection of all that the simulated agents hold.
         memory, cpu, began = self._peaks(), self._cpu_seconds(), time.perf_counter()
         yield
         wall = time.perf_counter() - began

@@ -70,7 +70,8 @@ async def schedules(rig: Rig) -> None:
         )
         await map_concurrently(rig.client.wait, [f"second{it}" for it in range(count)])
     with rig.step("list them", HTTP, len(tables)):
-        expect("schedules", len(json.loads(await rig.request("/offerd/jobs/schedules"))), len(tables))
+        answer = await rig.request("/offerd/jobs/schedules")
+    expect("schedules", len(json.loads(answer)), len(tables))
     with rig.step("list them", COMMAND, len(tables)):
         await rig.command("schedules")
     with rig.step("remove them", COMMAND, len(tables)):
@@ -88,7 +89,8 @@ async def services(rig: Rig) -> None:
     with rig.step("read its endpoints", LIBRARY, count):
         expect("endpoints", len(await client.endpoints("large")), count)
     with rig.step("read its endpoints", HTTP, count):
-        expect("targets", len(json.loads(await rig.request("/offerd/jobs/prometheus"))), count)
+        answer = await rig.request("/offerd/jobs/prometheus")
+    expect("targets", len(json.loads(answer)), count)
     with rig.step("show it", COMMAND, count):
         await rig.command("services large")
     with rig.step("remove it", COMMAND, count):
@@ -102,7 +104,8 @@ async def services(rig: Rig) -> None:
     with rig.step("list them", COMMAND, len(tables)):
         await rig.command("services")
     with rig.step("list them for Traefik", HTTP, len(tables)):
-        expect("routers", len(json.loads(await rig.request("/offerd/jobs/traefik"))["http"]["routers"]), len(tables))
+        answer = await rig.request("/offerd/jobs/traefik")
+    expect("routers", len(json.loads(answer)["http"]["routers"]), len(tables))
     with rig.step("remove them", COMMAND, len(tables)):
         await rig.command(f"remove --yes {' '.join(tables)}")
 
