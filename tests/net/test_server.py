@@ -5,8 +5,10 @@ import gzip
 import http.client
 import queue
 import re
+import select
 import socket
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +20,7 @@ from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.limits import MAX_HEAD_BYTES, ServerLimits
 from offerd.net.server.listener import Listener
 from offerd.net.server.router import POST, Router
-from offerd.net.turn import Turn
+from offerd.net.turn import BUSY_TURN_SECONDS, Turn
 from offerd.wire.sizes import MAX_BODY_BYTES
 
 PIECES = [b"%07d," % number * 1000 for number in range(300)]
@@ -201,6 +203,30 @@ def test_link_older_than_a_registration_is_closed(server):
             assert post(new, b"ReregisterSlaveMessage") == [202]
             assert post(old, b"Note") == []
     assert server.inbox.qsize() == 3
+
+
+def test_answers_are_held_only_from_a_libprocess_sender_that_does_not_wait_for_them(server):
+    def post(name):
+        peer.sendall(b"POST /actor(1)/a.%b HTTP/1.1\r\nUser-Agent: libprocess/peer@127.0.0.1:1\r\n\r\n" % name)
+
+    def keep_busy():
+        server.inbox.put("busy")
+        time.sleep(2 * BUSY_TURN_SECONDS)
+        has_sent.wait(20)
+
+    has_sent = threading.Event()
+    server.transport.handle({"a.Slow": lambda *_: asyncio.get_running_loop().call_soon(keep_busy)})
+    with socket.create_connection(("127.0.0.1", server.port), timeout=20) as peer:
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        post(b"Slow")
+        assert server.inbox.get(timeout=20) == "busy"
+        post(b"Note")
+        has_sent.set()
+        assert statuses(peer.recv(1000)) == [202, 202]
+        post(b"Note")
+        assert select.select([peer], [], [], 0.1)[0] == []
+        peer.shutdown(socket.SHUT_WR)
+        assert statuses(peer.recv(1000)) == [202]
 
 
 def test_a_gzip_body_is_unpacked_within_the_limit(server):

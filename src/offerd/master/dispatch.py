@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import structlog
 from google.protobuf.message import Message
+from msgspec import Struct
 
 from offerd.master.agents import removal
 from offerd.master.agents.registration import on_operations, queue_report, register
@@ -33,7 +34,7 @@ _SUBSCRIBE, _ACCEPT = Call.SUBSCRIBE, Call.ACCEPT
 log = structlog.get_logger()
 
 
-class _Handler(NamedTuple):
+class _Handler(Struct, frozen=True):
     handle: Callable[[Master, Framework, Any], Job | None]
     payload: str
     required: bool = True
@@ -65,14 +66,14 @@ def check_call(call: views.SchedulerCall) -> int:
 
 def begin_call(master: Master, framework: Framework, call: views.SchedulerCall) -> Job | None:
     """Begin a subscribed framework's call. Returns the steps that are left, which must end before its next call."""
-    if (kind := call.type) not in _HANDLERS:
+    if (handler := _HANDLERS.get(kind := call.type)) is None:
         raise UnsupportedError(f"The call {Call.Type.Name(kind)} is not supported")
-    handle, payload, required = _HANDLERS[kind]
-    if required and not call.HasField(payload):  # type: ignore[arg-type]
+    payload = handler.payload
+    if handler.required and not call.HasField(payload):  # type: ignore[arg-type]
         raise InvalidError(f"Expecting '{payload}' to be present")
     master.metrics.calls[kind] += 1
     framework.call_counts[kind] += 1
-    steps = handle(master, framework, getattr(call, payload))
+    steps = handler.handle(master, framework, getattr(call, payload))
     return steps if steps is None or kind == _ACCEPT else _while_subscribed(framework, framework.stream, steps)
 
 

@@ -16,7 +16,7 @@ from offerd.master.validation.operations import AcceptContext, InvalidOffersErro
 from offerd.master.validation.tasks import check_grouped_task, check_lone_task, check_task, shares_cgroups
 from offerd.model.access.redaction import shown_containers, shown_health_checks
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
-from offerd.model.resources.algebra import Resources
+from offerd.model.resources.algebra import Resources, ShortfallError
 from offerd.model.slots.series import MAX_SERIES_TASKS, can_pass_on
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
@@ -84,8 +84,6 @@ class Launcher(AcceptContext):
             self._join_series(record, claim, task.runs_after)
         elif spec:
             is_new = self._make_room(spec, claim.resources, "task and its executor")
-        else:
-            self._check_room(claim.resources, "task and its executor")
         self._add(record, claim, time_limit_of(task))
         message = views.RunTaskMessage(
             framework=self.framework.encoded_info,
@@ -179,17 +177,18 @@ class Launcher(AcceptContext):
                 "; send it unchanged, or choose another ID"
             )
         total = check_together([spec.claim.resources, resources])
-        self._check_room(resources if running else total, what)
+        wanted = resources if running else total
+        if wanted not in self.acceptance.rest and _one_copy_each(wanted) not in self.acceptance.rest:
+            raise self._too_large(wanted, what)
         if not running:
             executor = Executor(spec, self.framework, self.agent)
             executor.allocation = self.acceptance.take(spec.claim.resources, executor)
             add_executor(self.master, executor)
         return not running
 
-    def _check_room(self, wanted: Resources, what: str) -> None:
+    def _too_large(self, wanted: Resources, what: str) -> InvalidError:
         available = self.acceptance.rest
-        if wanted not in available and _one_copy_each(wanted) not in available:
-            raise InvalidError(f"Total resources {wanted} required by {what} is more than available {available}")
+        return InvalidError(f"Total resources {wanted} required by {what} is more than available {available}")
 
     def _new_task(self, info: views.TaskInfo, claim: Claim, spec: ExecutorSpec | None) -> Task:
         task_id, executor_id, user = info.task_id, spec.id if spec else b"", info.command.user or (spec and spec.user)
@@ -213,13 +212,18 @@ class Launcher(AcceptContext):
             max_completion_time=info.max_completion_time or None,
         )
         listing = TaskListing(record.SerializeToString(), interned_users[user or b""])
-        return Task(task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, history=b"")
+        return Task(
+            task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, history=b"", status_count=0
+        )
 
     def _add(self, task: Task, claim: Claim, time_limit: float) -> None:
+        try:
+            task.allocation = task.allocation or self.acceptance.take(claim.resources, task, time_limit)
+        except ShortfallError:
+            raise self._too_large(claim.resources, "task and its executor") from None
         if self._listing_by_executor is not None:
             self._listing_by_executor[task.executor_id] = task.listing
         task.accepted_at = self.master.clock.monotonic()
-        task.allocation = task.allocation or self.acceptance.take(claim.resources, task, time_limit)
         self._last = task, claim
         add_task(self.master, task)
         watch_time_limit(self.master, task, time_limit)

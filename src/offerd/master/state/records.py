@@ -258,13 +258,15 @@ class Task(msgspec.Struct, eq=False):
     state: TaskState  # The latest that the agent knows of.
     # The update on its way to the framework. It is behind `state` while earlier ones wait to be acknowledged.
     update_state: TaskState | None = None
-    update_uuid: bytes = b""
-    history: bytes | None = None  # The state of each status in its listing. None until someone has looked.
+    update_uuid: bytes = b""  # Needed only if that update is terminal: its acknowledgement completes the task.
+    history: bytes | None = None
+    status_count: int | None = None  # In its listing. None for a reported task, until its next update.
+    listed_state: TaskState | None = None  # Of the last of those statuses.
     accepted_at: float | None = None  # By the monotonic clock, until it runs. None if an earlier master launched it.
     allocation: allocator.Allocation | None = None  # None once its resources are free.
     kill: bytes = b""  # The last KillTaskMessage, which is sent again whenever its agent returns.
     eviction: pb.TaskStatus.Reason.ValueType | None = None  # Why the master is ending it, unasked.
-    running_since: float | None = None  # By the monotonic clock.
+    running_since: float | None = None  # By the monotonic clock. Only a task with a `timer` has it.
     timer: Timer | None = None  # See `tasks.time_limits`.
     meter: Meter | None = None  # While it has an allocation. In a series, only the first live task has it.
     series: list[Task] | None = None  # The live tasks that share its allocation, in order. See `model.slots.series`.

@@ -54,7 +54,7 @@ def acknowledge(master: Master, framework: Framework, call: views.SchedulerCall.
         master.metrics.counts["invalid_status_update_acknowledgements"] += 1
         return
     is_last = False  # Then no update waits for the acknowledgement, and a launch on that agent is likely to follow.
-    if task and task.update_state in TERMINAL_TASK_STATES and task.update_uuid == uuid:
+    if task and task.update_uuid == uuid and task.update_state in TERMINAL_TASK_STATES:
         complete_task(master, task)
         is_last = True
     master.mailer.send(agent.pid, _ACKNOWLEDGEMENT, _acknowledgement(agent.id, framework.id, task_id, uuid), is_last)

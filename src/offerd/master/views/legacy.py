@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
-from itertools import chain, count, islice
+from itertools import chain, count
 from operator import attrgetter
 from typing import Any
 
@@ -249,19 +249,22 @@ def _framework(framework: FrameworkListing) -> Pieces:
     )
 
 
-def _task_list(listings: Iterable[TaskListing]) -> Pieces:
-    return json_list(_rendered(iter(listings)))
+def _task_list(listings: list[TaskListing]) -> Pieces:
+    starts = range(0, len(listings), ITEMS_PER_PIECE)
+    return json_list(_some_tasks(listings[start : start + ITEMS_PER_PIECE]) for start in starts)
 
 
-def _rendered(listings: Iterator[TaskListing]) -> Iterator[bytes]:
-    """Yield the JSON of the tasks, joining a batch into one piece if all of it is cached."""
-    while batch := list(islice(listings, ITEMS_PER_PIECE)):
-        if all(known := list(map(_legacy_json, batch))) and sum(map(len, known)) <= JOINED_BYTES:
-            yield b",".join(known)
-            continue
-        for listing in batch:
-            listing.legacy_json = listing.legacy_json or task_json(listing.encoded)
-            yield listing.legacy_json
+def _some_tasks(listings: list[TaskListing]) -> Pieces:
+    """Yield the tasks with commas between them. If the JSON of all is cached, they are joined only as they are sent."""
+    if all(known := list(map(_legacy_json, listings))) and sum(map(len, known)) <= JOINED_BYTES:
+        yield b",".join(known)
+    else:
+        yield from joined(b"", map(_task, listings))
+
+
+def _task(listing: TaskListing) -> bytes:
+    listing.legacy_json = listing.legacy_json or task_json(listing.encoded)
+    return listing.legacy_json
 
 
 def _offer(offer: Offer) -> bytes:
@@ -336,7 +339,7 @@ def tasks(master: Master, query: Mapping[str, str]) -> Pieces:
             if end is not None and len(chosen) > 2 * end + SORTED_AT_ONCE:
                 chosen = sorted(chosen)[:end]
             yield None
-    yield from json_object({}, tasks=_task_list(listing for _, _, listing in sorted(chosen)[offset:end]))
+    yield from json_object({}, tasks=_task_list([listing for _, _, listing in sorted(chosen)[offset:end]]))
 
 
 def _integer(query: Mapping[str, str], name: str, default: int) -> int:

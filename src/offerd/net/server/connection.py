@@ -38,8 +38,8 @@ log = structlog.get_logger()
 class Connection(RequestReader, asyncio.Protocol):
     __slots__ = (
         "_awaits_answer", "_has_leftovers", "_has_served", "_has_tls", "_is_deferred", "_is_lost", "_is_queued",
-        "_on_lost", "_output", "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_setup", "_unparsed",
-        "_was_refused", "_watch", "_writable",
+        "_on_lost", "_output", "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_sends_ahead", "_setup",
+        "_unparsed", "_was_refused", "_watch", "_writable",
     )  # fmt: skip
 
     def __init__(self, handler: Handler, limits: ServerLimits, setup: Setup) -> None:
@@ -53,6 +53,7 @@ class Connection(RequestReader, asyncio.Protocol):
         self._watch: asyncio.TimerHandle | None = None
         self._on_lost: Callable[[], object] | None = None  # Set once a `Takeover` has begun.
         self._sender = b""  # This connection's key in `ServerLimits.deferred_senders`, while it is there.
+        self._sends_ahead = False  # The peer has been seen to send more before it had its answers.
         self._is_queued = False  # It waits in `ServerLimits.registrations`.
         self._is_deferred = self._has_leftovers = self._has_served = self._was_refused = False
         self._peer_is_done = self._awaits_answer = self._is_lost = self._has_tls = False
@@ -88,6 +89,8 @@ class Connection(RequestReader, asyncio.Protocol):
             self._queue_registration(data)
             return
         account, waiting, started = self._peer.account, self._waiting, time.monotonic()
+        if data and self._output:
+            self._sends_ahead = True
         if (is_spent := account.spent > SLICE_SECONDS) or self._unparsed:
             data = self._hold_back(data, is_spent)
         if data:
@@ -100,8 +103,8 @@ class Connection(RequestReader, asyncio.Protocol):
         if self._peer_is_done and not (waiting or self._unparsed or self._sending):
             (self._end if self._is_lost else self._close)()
         elif self._discards_answers and len(self._output) < MAX_UNWRITTEN_BYTES:
-            # A write costs more than a message does, so a busy daemon saves up the answers that nobody reads.
-            may_wait = self._has_tls and not self._was_refused
+            # A write costs more than a message does, so the answers that nobody reads are saved up.
+            may_wait = (self._sends_ahead or self._has_tls) and not self._was_refused
             (self._limits.deferred_tls_flush if may_wait else self._limits.deferred_flush).add(self._flush_if_idle)
         else:
             self._flush()
@@ -181,9 +184,10 @@ class Connection(RequestReader, asyncio.Protocol):
         return data
 
     def _answer_waiting(self, deadline: float) -> None:
-        waiting, open_requests, self._has_served = self._waiting, self._limits.open_requests, True
+        waiting, peer, handler, self._has_served = self._waiting, self._peer, self._handler, True
+        is_crowded = self._limits.open_requests.used >= self._limits.open_requests.capacity
         while waiting and not (self._sending or self._writable):
-            request = waiting.popleft()
+            request = waiting.pop(0)  # An empty deque would take 600 bytes for each connection.
             if not isinstance(request, Request):
                 self._end_with(request)
                 return
@@ -191,13 +195,13 @@ class Connection(RequestReader, asyncio.Protocol):
                 log.warning("dropped requests whose caller had gone", caller=str(self._peer), count=len(waiting) + 1)
                 self._stop_reading()
                 return
-            self._peer.is_writing = False
+            peer.is_writing = False
             try:
-                if open_requests.used >= open_requests.capacity:
+                if is_crowded:
                     self._limits.shed(request)
-                answer = self._handler(request)
-                if type(answer) is Response and answer.bare and request.keep_alive and request.chunks_allowed:
-                    self._output += answer.bare
+                answer = handler(request)
+                if type(answer) is Response and (bare := answer.bare) and request.keep_alive and request.chunks_allowed:
+                    self._output += bare
                 else:
                     self._answer(request, answer)
             except Exception as error:

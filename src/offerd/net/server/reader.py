@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import re
-from collections import deque
 from collections.abc import Mapping
 from itertools import count
 from typing import Any, cast
@@ -51,7 +50,7 @@ class RequestReader:
 
     def __init__(self, handler: Handler, limits: ServerLimits) -> None:
         self._handler, self._limits, self._number = handler, limits, next(_numbers)
-        self._waiting: deque[Request | Response] = deque()  # A response is a refusal, and ends the connection.
+        self._waiting: list[Request | Response] = []  # A response is a refusal, and ends the connection.
         self._deadline: asyncio.TimerHandle | None = None  # Runs only while a request has partly arrived.
         self._target, self._head_bytes = b"", 0
         self._body: bytes | bytearray = b""  # Most bodies come in one part, which need not be copied.
