@@ -41,6 +41,7 @@ TASK_STATE_NAMES = {number: name for name, number in pb.TaskState.items()}
 
 # A task sets this to the name of a variable, which its agent then sets to the interface that has the agent's address.
 INTERFACE_VARIABLE = "OFFERD_SET_INTERFACE"
+WORKDIR_VARIABLE = "OFFERD_WORKDIR"  # A task sets this to the directory in which its command is to start.
 
 # A framework chooses its tasks' grace periods. This caps them where another framework waits for the resources.
 MAX_EVICTION_SECONDS = 60.0

@@ -15,6 +15,8 @@ from offerd.master.validation.operations import AcceptContext
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
 from offerd.model.resources.algebra import to_float
+from offerd.model.tasks import WORKDIR_VARIABLE
+from offerd.model.uploads import REQUIREMENTS_VARIABLE, UPLOAD_VARIABLE
 from offerd.wire import ids
 from offerd.wire.cache import BoundedCache
 from offerd.wire.proto import mesos_pb2 as pb
@@ -22,6 +24,8 @@ from offerd.wire.proto import views_pb2 as views
 from offerd.wire.text import mend_text
 
 M = TypeVar("M", bound=Message)
+
+_SPECIAL_VARIABLES = (UPLOAD_VARIABLE, REQUIREMENTS_VARIABLE, WORKDIR_VARIABLE)
 
 
 def check_task(task: views.TaskInfo, context: AcceptContext, asked: list[bytes], claim: Claim | None) -> Claim:
@@ -57,6 +61,8 @@ def check_task(task: views.TaskInfo, context: AcceptContext, asked: list[bytes],
     task.resources[:] = claim.encoded
     if environment := task.command.environment:
         _environments[environment]
+    if not agent.offerd_version:
+        _check_for_older_agent(environment, task.executor, agent)
     if has("container"):
         _containers[task.container]
     if task.limits:
@@ -85,6 +91,20 @@ def check_grouped_task(task: views.TaskInfo) -> None:
 
 def shares_cgroups(container: bytes) -> bool:
     return declared_cgroup_sharing(pb.ContainerInfo.FromString(container)) is not False
+
+
+def _check_for_older_agent(environment: bytes, executor: bytes, agent: Agent) -> None:
+    """An agent of Mesos or of offerd 0.1.0 would ignore these variables, and run the command in an empty sandbox."""
+    if name := _task_variables[environment] or (executor and _executor_variables[executor]):
+        raise InvalidError(
+            f"Task sets {name}, and agent {agent.hostname} is of Mesos or of offerd 0.1.0, which has no uploads, "
+            "requirements or workdir; upgrade the agent, or keep the task off it with a constraint"
+        )
+
+
+def _special_variable(environment: pb.Environment) -> str:
+    """The name of the first variable that asks something of the agent, or else an empty string."""
+    return next((it.name for it in environment.variables if it.name in _SPECIAL_VARIABLES), "")
 
 
 def _check_limits(task: views.TaskInfo, claim: Claim, agent: Agent) -> None:
@@ -122,3 +142,7 @@ _checks = _cached_check(pb.CheckInfo, check_probe, "Task uses invalid check")
 _health_checks = _cached_check(pb.HealthCheck, _check_health_check, "Task uses invalid health check")
 _environments = _cached_check(pb.Environment, check_environment, "Task's `CommandInfo` is invalid")
 _containers = _cached_check(pb.ContainerInfo, check_container, "Task's `ContainerInfo` is invalid")
+_task_variables: BoundedCache[bytes, str] = BoundedCache(lambda it: _special_variable(pb.Environment.FromString(it)))
+_executor_variables: BoundedCache[bytes, str] = BoundedCache(
+    lambda it: _special_variable(pb.ExecutorInfo.FromString(it).command.environment)
+)
