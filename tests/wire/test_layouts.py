@@ -118,7 +118,9 @@ def test_layouts_that_never_recur_are_seldom_learnt():
 
 def test_extracted_fields_are_those_of_the_view():
     checks = []
-    extractor = FieldExtractor(pb.Task, views.Task, lambda *it: checks.append(1) or codec.check(*it), *NAMES)
+    names = [name for name in NAMES if name != "statuses"]
+    check = lambda *it: checks.append(1) or codec.check(*it)  # noqa: E731
+    extractor = FieldExtractor(pb.Task, views.Task, check, *names, "statuses.timestamp")
     tasks = list(tasks_and_damaged_ones())
     for data in tasks:
         if parsed(data) is None:
@@ -127,6 +129,8 @@ def test_extracted_fields_are_those_of_the_view():
             continue
         checked, values = extractor.extract(data)
         assert pb.Task.FromString(checked).SerializeToString() == parsed(data).SerializeToString()
-        expected = [getattr(views.Task.FromString(checked), name) for name in NAMES]
-        assert list(values) == [it if isinstance(it, bytes | int) else tuple(it) for it in expected]
+        expected = [getattr(views.Task.FromString(checked), name) for name in names]
+        assert list(values[:-1]) == [it if isinstance(it, bytes | int) else tuple(it) for it in expected]
+        times = tuple(it.timestamp for it in parsed(data).statuses if it.HasField("timestamp"))
+        assert repr(values[-1]) == repr(times)  # A damaged one may be NaN.
     assert len(checks) < 0.7 * len(tasks)

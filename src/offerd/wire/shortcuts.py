@@ -21,6 +21,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 from google.protobuf.descriptor import FieldDescriptor as Field
+from google.protobuf.message_factory import GetMessageClass
 
 from offerd.wire import cache
 from offerd.wire.cache import BoundedCache
@@ -64,6 +65,7 @@ _encode = msgspec.json.Encoder().encode
 _integers: BoundedCache[bytes, bytes] = BoundedCache(lambda data: b"%d" % read_varint(data, 0)[0])
 
 Values = tuple[Any, ...]
+FieldPath = tuple[int, ...]  # The numbers of the fields that lead to a value, the outermost first.
 
 
 class Hole(NamedTuple):
@@ -116,30 +118,29 @@ class MessageLayout:
         self.mask = bytearray(b"\xff" * len(data))
         self.holes: list[Hole] = []
         self.apart: list[Hole] = []
-        self.spans: list[tuple[int, int, int]] = []  # Each top-level field's number, and its value's offsets.
-        self.outline = self._walk(descriptor, 0, len(data), apart)
+        self.spans: list[tuple[FieldPath, int, int]] = []  # Each field, and the offsets of its value.
+        self.outline = self._walk(descriptor, (), 0, len(data), apart)
 
-    def _walk(self, descriptor: Any, at: int, end: int, apart: Collection[int] = ()) -> "Outline":
+    def _walk(self, descriptor: Any, path: FieldPath, at: int, end: int, apart: Collection[int] = ()) -> "Outline":
         outline: Outline = []
-        spans = [] if at else self.spans
         while at < end:
             head, (tag, start, at) = at, read_field(self.data, at)
             if tag & 7 in GROUP_OR_INVALID:  # Only an unknown field can be a group. From here on nothing may differ.
                 return [*outline, (tag, self.data[head:end])]
             declared, content = descriptor.fields_by_number.get(tag >> 3), None
-            spans.append((tag >> 3, start, at))
+            self.spans.append((inner := (*path, tag >> 3), start, at))
             if tag >> 3 in apart:
                 self._unmask(tag, start, at)
                 follows = self.apart and self.apart[-1].stop == head
                 self.apart.append(Hole(TEXT, self.apart.pop().start if follows else head, at))
             elif declared and at > start:
-                content = self._enter(declared, tag, start, at)
+                content = self._enter(declared, inner, tag, start, at)
             outline.append((tag, self.data[head:at] if content is None else content))
         return outline
 
-    def _enter(self, declared: Any, tag: int, start: int, stop: int) -> "Outline | int | None":
+    def _enter(self, declared: Any, path: FieldPath, tag: int, start: int, stop: int) -> "Outline | int | None":
         if declared.type == Field.TYPE_MESSAGE and tag & 7 == LENGTH_PREFIXED and not is_map(declared):
-            return self._walk(declared.message_type, start, stop)
+            return self._walk(declared.message_type, path, start, stop)
         is_integer = tag & 7 == VARINT and declared.type in _INTEGER_TYPES and stop - start <= MAX_INTEGER_BYTES
         if (kind := INTEGER if is_integer else _KINDS.get((declared.type, tag & 7))) is None:
             return None
@@ -247,36 +248,54 @@ def _hole_reader(holes: Iterable[Hole]) -> Callable[[bytes], Values] | None:
 class FieldExtractor:
     """Checks messages of type `kind`, and reads the named fields of their `view`.
 
-    `names` are two or more fields, each of bytes or an enum. A repeated field is given as a tuple.
+    `names` are two or more fields, each of bytes or an enum. A repeated field is given as a tuple. A name such as
+    `statuses.timestamp` stands for a double in the items of a repeated field, and gives those that are set.
     """
 
     def __init__(self, kind: Any, view: Any, check: Callable[[Any, bytes], bytes], *names: str) -> None:
-        self._check = check
-        self._kind, self._view, self._read = kind, view, attrgetter(*names)
-        self._fields = [view.DESCRIPTOR.fields_by_name[name] for name in names]
+        self._kind, self._view, self._check = kind, view, check
+        self._read = attrgetter(*(name.partition(".")[0] for name in names))
+        self._fields = [_fields_to(kind.DESCRIPTOR, name) for name in names]
+        self._doubles = {at: name.partition(".")[2] for at, name in enumerate(names) if "." in name}
         self._readers: LayoutCache[Callable[[bytes], Values]] = LayoutCache()
 
     def extract(self, data: bytes) -> tuple[bytes, Values]:
         """Return the checked bytes, and the values of the fields."""
         if read := self._readers.find(data):
             return data, read(data)
-        message = self._view.FromString(checked := self._check(self._kind, data))
-        values = tuple([it if type(it) in (bytes, int) else tuple(it[:]) for it in self._read(message)])
+        values = self._parse(checked := self._check(self._kind, data))
         if checked == data and self._readers.wants(data):
             layout = MessageLayout(self._kind.DESCRIPTOR, data)
             self._readers.add(layout, self._make_reader(layout, values))
         return checked, values
 
+    def _parse(self, checked: bytes) -> Values:
+        values = [it if type(it) in (bytes, int) else tuple(it[:]) for it in self._read(self._view.FromString(checked))]
+        for at, name in self._doubles.items():
+            items = map(GetMessageClass(self._fields[at][0].message_type).FromString, values[at])
+            values[at] = tuple([getattr(item, name) for item in items if item.HasField(name)])
+        return tuple(values)
+
     def _make_reader(self, layout: MessageLayout, values: Values) -> Callable[[bytes], Values]:
         """Enums and absent fields are part of the layout, so they keep what they have in `values`."""
-        wanted = {it.number for it in self._fields if not it.enum_type}
+        paths = [tuple(it.number for it in fields) for fields in self._fields]
+        wanted = {path for path, fields in zip(paths, self._fields, strict=True) if not fields[0].enum_type}
         spans = [span for span in layout.spans if span[0] in wanted]
-        numbers = [number for number, _, _ in spans]
-        unpack = _hole_reader(Hole(BLOB, start, stop) for _, start, stop in spans) or (lambda data: ())
+        found = [path for path, _, _ in spans]
+        holes = (Hole(DOUBLE if len(path) > 1 else BLOB, start, stop) for path, start, stop in spans)
+        unpack = _hole_reader(holes) or (lambda data: ())
         places: list[int | slice] = []
-        for at, declared in enumerate(self._fields, len(numbers)):
-            first = numbers.index(declared.number) if declared.number in numbers else at
-            is_list = is_repeated(declared) and first != at
-            places.append(slice(first, first + numbers.count(declared.number)) if is_list else first)
+        for at, (path, fields) in enumerate(zip(paths, self._fields, strict=True), len(found)):
+            first = found.index(path) if path in found else at
+            is_list = is_repeated(fields[0]) and first != at
+            places.append(slice(first, first + found.count(path)) if is_list else first)
         in_order = itemgetter(*places)
         return lambda data: in_order(unpack(data) + values)
+
+
+def _fields_to(descriptor: Any, dotted_name: str) -> list[Any]:
+    fields = []
+    for name in dotted_name.split("."):
+        fields.append(descriptor.fields_by_name[name])
+        descriptor = fields[-1].message_type
+    return fields

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -22,16 +23,15 @@ FIELDS_PER_STEP = 256
 
 def check_apart(kind: type[Message], view: type[M], data: Buffer, *names: Any) -> Steps[tuple[M, list[Items]]]:
     """Return a checked view without the named repeated fields, and their items, which the caller must check."""
-    lists: list[Items] = []
     if len(data) > PARSED_AT_ONCE_BYTES:
         rest, lists = yield from split(kind, data, *names)
-    else:
-        message = parse_view(view, data)
-        for name in names:
-            lists.append(getattr(message, name)[:])
-            message.ClearField(name)
-        rest = message.SerializePartialToString()
-    return view.FromString((yield from PROTOBUF.check_in_steps(kind, rest))), lists
+        return view.FromString((yield from PROTOBUF.check_in_steps(kind, rest))), lists
+    message = parse_view(view, data)
+    lists = [getattr(message, name)[:] for name in names]
+    for name in compress(names, lists):
+        message.ClearField(name)
+    checked = yield from PROTOBUF.check_in_steps(kind, rest := message.SerializePartialToString())
+    return message if checked == rest else view.FromString(checked), lists
 
 
 def parse_view(view: type[M], data: Buffer) -> M:

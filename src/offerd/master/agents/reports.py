@@ -57,7 +57,8 @@ def read_reregistration(pid: str, body: Buffer) -> Steps[AgentReport]:
         if len(item) > codec.STEP_BYTES:
             yield from _read_large_task(report, item)
         else:
-            _add_task(report, *_pick_task(bytes(item)))
+            encoded, values = _pick_task(bytes(item))
+            _add_task(report, encoded, values)
         if number % LIGHT_ITEMS_PER_STEP == 0:
             yield None
     for item in executors:
@@ -110,10 +111,13 @@ def _read_agent(
 def _read_large_task(report: AgentReport, unchecked: Buffer) -> Steps[None]:
     """Add a large task to the report. Executors can make statuses of any size, so those are trimmed first."""
     record, [statuses] = yield from check_apart(pb.Task, views.Task, unchecked, "statuses")
-    for status in statuses[-MAX_STATUSES:]:
-        record.statuses.append(codec.check(pb.TaskStatus, kept_status(parse_view(views.TaskStatus, status))))
+    times = []
+    for encoded in statuses[-MAX_STATUSES:]:
+        record.statuses.append(codec.check(pb.TaskStatus, kept_status(status := parse_view(views.TaskStatus, encoded))))
+        if status.HasField("timestamp"):
+            times.append(status.timestamp)
         yield None
-    values = (*(getattr(record, name) for name in _TASK_FIELDS), tuple(record.resources), tuple(record.statuses))
+    values = (*(getattr(record, name) for name in _TASK_FIELDS), tuple(record.resources), times)
     claim = yield from large_claim(_role_of(report, record.framework_id, record.resources), record.resources)
     _add_task(report, record.SerializeToString(), values, claim)
     yield None
@@ -122,7 +126,7 @@ def _read_large_task(report: AgentReport, unchecked: Buffer) -> Steps[None]:
 def _add_task(report: AgentReport, encoded: bytes, values: Values, claim: Claim | None = None) -> None:
     (
         framework_id, task_id, agent_id, executor_id, state, update_state, uuid, user, container, probe, time_limit,
-        resources, statuses,
+        resources, times,
     ) = values  # fmt: skip
     if agent_id != report.id:
         raise InvalidError(f"Task '{ids.text(task_id)}' is of another agent")
@@ -138,7 +142,10 @@ def _add_task(report: AgentReport, encoded: bytes, values: Values, claim: Claim 
         if probe:
             record.health_check = shown_health_checks[probe]
         encoded = record.SerializeToString()
+    ended_at = times[-1] if times and state in TERMINAL_TASK_STATES else inf
     report.tasks[key] = ReportedTask(
+        framework_id,
+        task_id,
         TaskListing(encoded, interned_users[user]),
         state,
         executor_id,
@@ -147,8 +154,9 @@ def _add_task(report: AgentReport, encoded: bytes, values: Values, claim: Claim 
         role,
         claim,
         read_time_limit(time_limit) if time_limit else inf,
-        _read_status(statuses[0]).timestamp if statuses else None,
-        _read_status(statuses[-1]).timestamp if statuses and state in TERMINAL_TASK_STATES else None,
+        times[0] if times else inf,
+        ended_at,
+        (framework_id, executor_id, role, claim.resources.scalars, state, ended_at),
     )
 
 
@@ -175,8 +183,7 @@ _TASK_FIELDS = (
     *("framework_id", "task_id", "agent_id", "executor_id", "state", "status_update_state", "status_update_uuid"),
     *("user", "container", "health_check", "max_completion_time"),
 )
-_pick_task = FieldExtractor(pb.Task, views.Task, codec.check, *_TASK_FIELDS, "resources", "statuses").extract
-_read_status = views.TaskStatus.FromString
+_pick_task = FieldExtractor(pb.Task, views.Task, codec.check, *_TASK_FIELDS, "resources", "statuses.timestamp").extract
 # After a failover, every agent reports the same few frameworks.
 _frameworks: BoundedCache[bytes, tuple[bytes, pb.FrameworkInfo]] = BoundedCache(
     lambda it: _with_id(codec.parse(pb.FrameworkInfo, it))

@@ -4,13 +4,14 @@
 `_apply_report` brings the master's records in line with what the agent says that it runs.
 """
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import chain
-from typing import TypeAlias
+from itertools import accumulate, chain
 
 import structlog
 
+from offerd import allocator
 from offerd.master.agents import registration
 from offerd.master.agents.arrears import charge_arrears
 from offerd.master.agents.draining import apply_service_state
@@ -19,8 +20,7 @@ from offerd.master.frameworks.subscription import recover_framework, tell_agent_
 from offerd.master.frameworks.teardown import shut_down_on
 from offerd.master.operations.applying import add_operation
 from offerd.master.operations.pending import stored_operations
-from offerd.master.registry.tables import TaskKey
-from offerd.master.state.agents import AgentReport, ReportedTask
+from offerd.master.state.agents import AgentReport, ReportedTask, alike_tasks
 from offerd.master.state.lifecycle import AgentChange
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Executor, Task
@@ -29,14 +29,13 @@ from offerd.master.tasks.kills import repeat_kill
 from offerd.master.tasks.statuses import master_status, send_task_status, status_subject
 from offerd.master.tasks.time_limits import resume_time_limit
 from offerd.master.views.operator import publish_agent_added
+from offerd.model.resources.algebra import Resources
 from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.splitting import Buffer
 from offerd.wire.steps import Job
-
-Batch: TypeAlias = list[tuple[TaskKey, ReportedTask]]
 
 BATCH_BYTES = 32 << 10  # One step adds tasks of about this size in all.
 _REREGISTERED = internal.SlaveReregisteredMessage.DESCRIPTOR.full_name
@@ -104,16 +103,18 @@ def _finish_reregistration(master: Master, report: AgentReport) -> Job:
         answer.reconciliations.append(questions.SerializeToString())
     master.mailer.send(agent.pid, _REREGISTERED, answer.SerializeToString())
 
-    def announce(task: Task) -> None:
-        # The framework was told that this task is lost or unreachable, so correct that. Two cases need nothing: this
+    def announce(tasks: list[Task]) -> None:
+        # The framework was told that these are lost or unreachable, so correct that. Two cases need nothing: this
         # master has told it nothing of a recovered agent's tasks, and an agent that kept its record repeats the update
         # of an ended task, which is one without an allocation.
-        if not was_recovered and (task.allocation or not kept_record):
-            send_task_status(master, task, task.state, pb.TaskStatus.REASON_AGENT_REREGISTERED, "Agent reregistered")
+        for task in () if was_recovered else tasks:
+            if task.allocation or not kept_record:
+                reason = pb.TaskStatus.REASON_AGENT_REREGISTERED
+                send_task_status(master, task, task.state, reason, "Agent reregistered")
 
     steps = _apply_report(master, agent, report, announce)
     if was_recovered and not kept_record:
-        steps = chain(steps, charge_arrears(master, agent, report))
+        steps = chain(steps, charge_arrears(master, report, until=agent.reregistered_at))
     for step in steps:
         yield step
         if not agent.connected:  # The rest will be in the agent's next report.
@@ -154,8 +155,8 @@ def _tasks_to_reconcile(master: Master, agent: Agent, report: AgentReport) -> li
     return list(messages.values())
 
 
-def _apply_report(master: Master, agent: Agent, report: AgentReport, on_new: Callable[[Task], None]) -> Job:
-    """Add the reported work to the master's records, calling `on_new` for each new task, and repeat missed kills."""
+def _apply_report(master: Master, agent: Agent, report: AgentReport, on_new: Callable[[list[Task]], None]) -> Job:
+    """Add the reported work to the master's records, passing the new tasks to `on_new`, and repeat missed kills."""
     # First, since their resources may be on offer already, and the agent must know of their end before a launch comes.
     remaining = _shut_down_removed(master, agent, report.frameworks)
     new_tasks = _forget_unreported(master, agent, report)
@@ -163,8 +164,7 @@ def _apply_report(master: Master, agent: Agent, report: AgentReport, on_new: Cal
     yield from _add_frameworks(master, agent, report)
     yield from _add_executors(master, agent, report)
     for batch in _batches(new_tasks):
-        for task in _add_tasks(master, agent, batch):
-            on_new(task)
+        on_new(_add_tasks(master, agent, batch))
         yield None
     _repeat_kills(master, agent, report)
     _shut_down_removed(master, agent, remaining)  # Those that were removed between the steps.
@@ -183,7 +183,7 @@ def _shut_down_removed(
     return remaining
 
 
-def _forget_unreported(master: Master, agent: Agent, report: AgentReport) -> Batch:
+def _forget_unreported(master: Master, agent: Agent, report: AgentReport) -> list[ReportedTask]:
     """Remove the executors and ended tasks that the report lacks. Returns the reported tasks that are new."""
     reported = {(it.framework_id, it.spec.id) for it in report.executors}
     for executor in agent.all_executors():
@@ -195,7 +195,7 @@ def _forget_unreported(master: Master, agent: Agent, report: AgentReport) -> Bat
             reason = pb.TaskStatus.REASON_AGENT_RESTARTED
             send_task_status(master, task, task.state, reason, "The task ended, and its agent did not keep the update")
         complete_task(master, task)
-    return [it for it in report.tasks.items() if it[0] not in agent.tasks]
+    return [task for key, task in report.tasks.items() if key not in agent.tasks]
 
 
 def _add_frameworks(master: Master, agent: Agent, report: AgentReport) -> Job:
@@ -228,30 +228,50 @@ def _restore_pending_operations(master: Master, agent: Agent) -> None:
         operation.is_fresh = False
 
 
-def _batches(tasks: Batch) -> Iterator[Batch]:
-    start = size = 0
-    for end, (_, task) in enumerate(tasks, 1):
-        if (size := size + len(task.listing.encoded)) > BATCH_BYTES or end == len(tasks):
-            yield tasks[start:end]
-            start, size = end, 0
+def _batches(tasks: list[ReportedTask]) -> Iterator[list[ReportedTask]]:
+    start, ends = 0, list(accumulate([len(task.listing.encoded) for task in tasks]))
+    while start < len(tasks):
+        stop = bisect(ends, ends[start] + BATCH_BYTES)
+        yield tasks[start:stop]
+        start = stop
 
 
-def _add_tasks(master: Master, agent: Agent, batch: Batch) -> list[Task]:
-    added, live, times, now = [], defaultdict(list), {}, master.clock.time()
-    for key, it in batch:
-        if key not in agent.tasks and (framework := master.frameworks.get(key[0])):
-            task = Task(key[1], framework, agent, it.executor_id, it.listing, it.state, it.update_state, it.update_uuid)
-            added.append(task)
-            if it.state not in TERMINAL_TASK_STATES:
-                live[framework.account, it.role].append((it.claim.resources, task))
-                age = now - it.started_at if it.started_at and 0 < it.started_at < now else 0.0
-                times[task] = age, it.time_limit
-                resume_time_limit(master, task, age, it.time_limit)
-    for allocation in master.allocator.charge(agent.account, live, times):
-        allocation.owner.allocation = allocation
+def _add_tasks(master: Master, agent: Agent, batch: list[ReportedTask]) -> list[Task]:
+    added, live = [], []
+    for alike in alike_tasks([it for it in batch if (it.framework_id, it.id) not in agent.tasks]):
+        if framework := master.frameworks.get(alike[0].framework_id):
+            tasks = [
+                Task(it.id, framework, agent, it.executor_id, it.listing, it.state, it.update_state, it.update_uuid)
+                for it in alike
+            ]
+            added += tasks
+            if alike[0].state not in TERMINAL_TASK_STATES:
+                live.append((tasks, alike))
     for task in added:
         add_task(master, task)
+    _allocate(master, agent, live)
     return added
+
+
+def _allocate(master: Master, agent: Agent, live: list[tuple[list[Task], list[ReportedTask]]]) -> None:
+    """Give each group of alike tasks its allocations and its meter. Each comes with what was reported of it."""
+    uses: defaultdict[tuple[allocator.Framework, str], list[tuple[Resources, Task]]] = defaultdict(list)
+    times, now = {}, master.clock.time()
+    for tasks, alike in live:
+        of_role = uses[tasks[0].framework.account, alike[0].role]
+        for task, it in zip(tasks, alike, strict=True):
+            of_role.append((it.claim.resources, task))
+            age = now - it.started_at if 0 < it.started_at < now else 0.0
+            times[task] = age, it.time_limit
+            if it.executor_id:
+                resume_time_limit(master, task, age, it.time_limit)
+    for allocation in master.allocator.charge(agent.account, uses, times):
+        allocation.owner.allocation = allocation
+    for tasks, _ in live:
+        assert tasks[0].allocation
+        meter = master.usage.start(tasks[0].framework, tasks[0].allocation, len(tasks))
+        for task in tasks:
+            task.meter = meter
 
 
 def _repeat_kills(master: Master, agent: Agent, report: AgentReport) -> None:

@@ -1,8 +1,9 @@
 """The agents that the master knows, and the state of each."""
 
 from collections import deque
-from collections.abc import Iterable
-from itertools import count
+from collections.abc import Iterable, Iterator
+from itertools import count, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
@@ -21,6 +22,8 @@ from offerd.wire.steps import Job
 
 
 class ReportedTask(msgspec.Struct, gc=False):
+    framework_id: bytes
+    id: bytes
     listing: TaskListing
     state: TaskState
     executor_id: bytes
@@ -29,9 +32,15 @@ class ReportedTask(msgspec.Struct, gc=False):
     role: str
     claim: Claim
     time_limit: float
-    # The times of its first status and, if it has ended, of its last. None if there is no such status.
-    started_at: float | None
-    ended_at: float | None
+    # The times of its first status and, if it has ended, of its last. Infinite if there is no such status.
+    started_at: float
+    ended_at: float
+    likeness: tuple[object, ...]  # Equal for tasks of one framework, executor, role, size, state and time of ending.
+
+
+def alike_tasks(tasks: Iterable[ReportedTask]) -> Iterator[list[ReportedTask]]:
+    """Group the neighbours that have the same `likeness`, so that each group can be accounted for at once."""
+    return (list(alike) for _, alike in groupby(tasks, attrgetter("likeness")))
 
 
 class ReportedExecutor(NamedTuple):

@@ -41,8 +41,8 @@ def watch_time_limit(master: Master, task: Task, time_limit: float) -> None:
 
 
 def resume_time_limit(master: Master, task: Task, age: float, time_limit: float) -> None:
-    """Set the timer of a live task that its agent reports."""
-    if task.executor_id and time_limit < inf:
+    """Set the timer of a live task that has an executor, and that its agent reports."""
+    if time_limit < inf:
         _set_timer(master, task, time_limit, master.clock.monotonic() - age)
 
 

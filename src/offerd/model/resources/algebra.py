@@ -5,7 +5,8 @@ A scalar is a whole number of thousandths, which is Mesos's precision. Only mess
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any, TypeAlias, cast
 
 import msgspec
@@ -24,6 +25,7 @@ LONG = 256  # Resources with more kinds, edges or items than this are costly to 
 MAX_SHOWN = 32  # The kinds, ranges or items that an error quotes.
 
 _NO_MEMBERS: dict[Kind, Any] = {}
+_scalars_of, _members_of = attrgetter("scalars"), attrgetter("members")
 
 
 class ShortfallError(ConflictError):
@@ -69,10 +71,12 @@ class Resources(msgspec.Struct, eq=False, gc=False):
             return parts[0] if parts else NOTHING
         scalars: dict[Kind, int] = {}
         members: defaultdict[Kind, list[Any]] = defaultdict(list)
-        for part in parts:
-            for kind, amount in part.scalars.items():
-                scalars[kind] = scalars.get(kind, 0) + amount
-            for kind, held in part.members.items():
+        for amounts, alike in groupby(map(_scalars_of, parts)):  # Neighbouring tasks are often of one size.
+            times = len(list(alike))
+            for kind, amount in amounts.items():
+                scalars[kind] = scalars.get(kind, 0) + amount * times
+        for of_part in filter(None, map(_members_of, parts)):
+            for kind, held in of_part.items():
                 members[kind].append(held)
         return cls(scalars, {kind: _union(held) for kind, held in members.items()} if members else _NO_MEMBERS)
 
