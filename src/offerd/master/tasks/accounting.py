@@ -55,22 +55,26 @@ def record_status(
             release_task(master, task)
         _count(master, task.framework, latest_state, status)
     if task.accepted_at is not None and (state == pb.TASK_RUNNING or status.has_skipped_states):
-        task.running_since = now = master.clock.monotonic()
+        now = master.clock.monotonic()
         master.metrics.launch_latency.observe(now - task.accepted_at)
         task.accepted_at = None
+        if task.timer:
+            task.running_since = now
     update = b""
     if uuid := status.uuid:
-        task.update_state, task.update_uuid = state, uuid
+        task.update_state, task.update_uuid = state, uuid if state in TERMINAL_TASK_STATES else b""
         update = _UPDATE_STATES[state] + field(_UPDATE_UUID, uuid)
-    history = _history_of(encoded) if task.history is None else task.history
-    is_repeat = bool(history) and history[-1] == state
+    if task.status_count is None:
+        statuses = views.ShownTask.FromString(encoded).statuses
+        task.status_count, task.listed_state = len(statuses), statuses[-1].state if statuses else None
+    is_repeat, task.listed_state = task.listed_state == state, state
     if master.subscribers.streams and (not is_repeat or status.reason in _PROBE_REASONS):
         head = Event.TaskUpdated(state=task.state).SerializePartialToString()
         master.subscribers.publish("TASK_UPDATED", head, framework_id=task.framework.id, status=sent)
-    if is_repeat or len(history) >= MAX_STATUSES:
+    if is_repeat or task.status_count >= MAX_STATUSES:
         encoded = _without_status(encoded, -1 if is_repeat else 0)
-        history = history[:-1] if is_repeat else history[1:]
-    task.history = history + state.to_bytes()
+    else:
+        task.status_count += 1
     if status.HasField("data") or len(sent) > MAX_STATUS_BYTES:
         sent = kept_status(status)
     for earlier in master.earlier_listings.values():
@@ -78,10 +82,6 @@ def record_status(
     task.listing = TaskListing(
         b"".join((encoded, _STATES[task.state], field(_STATUSES, sent), update)), task.listing.user
     )
-
-
-def _history_of(encoded: bytes) -> bytes:
-    return bytes(status.state for status in views.ShownTask.FromString(encoded).statuses)
 
 
 def _without_status(encoded: bytes, place: int) -> bytes:
