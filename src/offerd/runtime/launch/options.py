@@ -14,7 +14,6 @@ from offerd.wire.proto import mesos_pb2 as pb
 _NO_OPTIONS = pb.ContainerInfo(type=pb.ContainerInfo.MESOS)
 # Variables by which a task asks for what Mesos's messages have no field for.
 UNROTATED_VARIABLE = "OFFERD_KEEP_LOGS"
-WORKDIR_VARIABLE = "OFFERD_WORKDIR"
 SET_USER_VARIABLE = "OFFERD_SET_USER"
 
 

@@ -11,6 +11,7 @@ import msgspec
 from offerd.agent.allotments import Allotment
 from offerd.agent.host import HostError, ProcessSpec
 from offerd.model.slots.series import TURN_SECONDS
+from offerd.model.tasks import WORKDIR_VARIABLE
 from offerd.runtime.container import HostContainer, LaunchNotes
 from offerd.runtime.isolation.gpus import Gpus
 from offerd.runtime.isolation.limits import enforced_disk, limits_of, memory_bytes, to_bytes
@@ -18,7 +19,6 @@ from offerd.runtime.launch import secrets, uploads
 from offerd.runtime.launch.options import (
     SET_USER_VARIABLE,
     UNROTATED_VARIABLE,
-    WORKDIR_VARIABLE,
     ContainerOptions,
     isolates_all,
 )

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 import msgspec
 
 from offerd.agent.host import HostError, ProcessSpec
+from offerd.model.tasks import WORKDIR_VARIABLE
 from offerd.runtime.container import HostContainer, LaunchNotes
 from offerd.runtime.filesystem.paths import host_errors
 from offerd.runtime.isolation.gpus import Gpus
-from offerd.runtime.launch.options import SET_USER_VARIABLE, WORKDIR_VARIABLE, ContainerOptions
+from offerd.runtime.launch.options import SET_USER_VARIABLE, ContainerOptions
 from offerd.runtime.launch.rlimits import RLIMIT_NAMES
 from offerd.runtime.launch.scratch import ScratchDirectories
 from offerd.runtime.launch.uploads import prefixes_of
