@@ -17,7 +17,7 @@ scrape_configs:
   - job_name: offerd-agent
     basic_auth: *login
     static_configs:
-      - targets: ["192.0.2.101:5051", "192.0.2.102:5051"]  # As `offerd agents` has them: by address, not by name.
+      - targets: ["192.0.2.101:5051", "192.0.2.102:5051"]  # By address, as in the URL of `offerd agents NAME`.
     # Agents do not know the viewer's secret, so a master passes their metrics on.
     metrics_path: /offerd/agent-metrics
     relabel_configs:

@@ -41,7 +41,6 @@ def master():
         cp {DEPLOY}/*.service /etc/systemd/system/
         sed 's/192.0.2.1$/{IP}/; /MESOS_ZK/d' {DEPLOY}/master.env >/etc/offerd/master.env
         sed 's/192.0.2.101/{IP}/; s|zk://.*|{IP}|' {DEPLOY}/agent.env >/etc/offerd/agent.env
-        echo MESOS_TRUSTED_USERS=offerd-master >>/etc/offerd/agent.env
         useradd --system offerd-master && useradd --system offerd-agent
         cp -r keys/masters/{IP} /etc/offerd/master && chown -R offerd-master /etc/offerd/master
         cp -r keys/agents/{IP} /etc/offerd/agent
