@@ -55,3 +55,11 @@ def test_log_that_was_set_aside_is_never_replayed_or_taken_from_a_reader(tmp_pat
         reader.execute("SELECT * FROM records").fetchall()
         database.close()
         assert not (tmp_path / "db-spare").exists()
+
+
+def test_log_keeps_about_the_size_that_the_padding_gave_it(tmp_path):
+    with tmpfs(tmp_path / "disk", "size=8m") as disk, contextlib.closing(PaddedDatabase(disk / "db", list)) as database:
+        size = (disk / "db-wal").stat().st_size
+        for number in range(100):
+            database.write({("t", b"key"): bytes([number]) * 1000})
+        assert (disk / "db-wal").stat().st_size < 1.2 * size

@@ -42,6 +42,8 @@ class PaddedDatabase(Database):
         disk = os.statvfs(path)
         self._padding_bytes = min(int(disk.f_blocks * disk.f_frsize * DISK_SHARE), MAX_PADDING_BYTES)
         self._page_bytes: int = self._connection.execute("PRAGMA page_size").fetchone()[0]
+        # The log starts over at the size that the padding gives it. A sync of a file that has grown takes longer.
+        self._connection.execute(f"PRAGMA wal_autocheckpoint = {max(1, self._padding_bytes // self._page_bytes)}")
         with contextlib.suppress(OSError):  # The file of the commit count is empty until the first commit.
             os.posix_fallocate(self._count_file, 0, 1)
         self._pad()
