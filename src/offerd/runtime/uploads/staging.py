@@ -20,7 +20,7 @@ from offerd.runtime.container import HostContainer
 from offerd.runtime.filesystem.background import run_to_end
 from offerd.runtime.isolation.limits import enforced_disk, to_bytes
 from offerd.runtime.launch.scratch import ScratchDirectories
-from offerd.runtime.launch.uploads import archives_in, environments_in, wishes_of
+from offerd.runtime.launch.uploads import archives_in, environments_in, wanted_uploads
 from offerd.runtime.provisioner.bounds import DiskAllowance, check_task_disk
 from offerd.runtime.provisioner.request import BUILD_FAILURE, EnvironmentRequest
 from offerd.runtime.sandboxes.directories import Sandbox, container_path_names
@@ -93,7 +93,7 @@ class Staging:
 
     async def _bring(self, launch: _Launch, container: HostContainer, spec: ProcessSpec) -> None:
         settings, framework_id = self._settings, container.run.framework_id
-        folder, requirements, environment = wishes_of(settings, container, spec)
+        folder, requirements, environment = wanted_uploads(settings, container, spec)
         launch.paths = {it.path(settings) for it in (folder, requirements) if it}
         if folder:
             archive = await self._downloads.get(folder, framework_id)
