@@ -103,7 +103,7 @@ async def _containers(rig: Rig, kinds: Iterable[tuple[str, dict[str, object], st
             await rig.command(f"run {SMALL_OPTIONS} {options} -- /bin/true")
         with rig.step(f"run tasks {words}", LIBRARY, count):
             await _run(rig, ["/bin/true"], count=count, **settings)
-        with rig.step(f"and one more {words}", LIBRARY, count):  # It waits until they have left its network.
+        with rig.step(f"and one more {words}", LIBRARY, count):  # The others are still leaving its network.
             await _run(rig, ["/bin/true"], **settings)
 
 
