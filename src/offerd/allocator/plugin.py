@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 from offerd.model.errors import InvalidError
 
 BUILT_IN = "HierarchicalDRF"
+BUILT_IN_NAMES = (BUILT_IN, "hierarchical")  # Mesos has both names for its own allocator.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,7 @@ class Policy(Protocol):
 
 def load_policy(name: str) -> Policy | None:
     """Return the plug-in, or None for the built-in policy."""
-    if name in (BUILT_IN, "hierarchical"):  # Mesos has both names for its own.
+    if name in BUILT_IN_NAMES:
         return None
     try:
         policy = resolve_name(name)()

@@ -1,5 +1,6 @@
 """The manual's commands, the example scenarios, and a live cluster."""
 
+import asyncio
 import re
 import shlex
 from pathlib import Path
@@ -10,6 +11,7 @@ from cli.conftest import terminal as terminal
 from cli.test_docs import blocks, check, matches
 from harness.browser import CHROMIUM, chromium
 from harness.waiting import eventually
+from offerd import Operator
 from simulator.whatif.scenarios import column, hungry, toml
 
 ROOT = Path(__file__).parents[3]
@@ -54,6 +56,14 @@ def test_a_live_cluster_gives_agents_reservations_weights_quota_and_flags(simula
     loads = [hungry(role, constraints="rack=r1") for role in ("batch", "web")]
     before, after = simulate.report(toml([], *loads, until=60, roles={"batch": {"limit": ""}}), *live)["policies"]
     assert (column(before, "started"), column(after, "started")) == ([1, 7], [2, 6])
+
+    async def limit_run_time():
+        async with Operator(master.address) as operator:
+            await operator.update_quota("web", max_run_time=10)
+
+    asyncio.run(limit_run_time())
+    [only] = simulate.report(toml([], hungry("web", tasks=1), until=60), *live)["policies"]
+    assert only["roles"]["web"]["timed_out"] == 1
 
 
 @pytest.mark.parametrize(("teams", "shown"), [(3, 3), (12, 9)])

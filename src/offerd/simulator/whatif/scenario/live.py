@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import ceil, inf
 
 from offerd.allocator import Quota
+from offerd.allocator.plugin import BUILT_IN, BUILT_IN_NAMES
 from offerd.client import Constraint, Operator
 from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError
 from offerd.model.resources.algebra import UNIT, Resources, to_thousandths
@@ -21,7 +22,6 @@ LIVE_SECONDS = 3600.0
 FULL_LOAD_TASKS = 20_000  # The tasks of `full_load` are sized so that at most about this many fill the cluster.
 
 _ACTIVE = (pb.TASK_STAGING, pb.TASK_STARTING, pb.TASK_RUNNING)
-_BUILT_IN = ("HierarchicalDRF", "hierarchical")
 
 Capability = pb.FrameworkInfo.Capability
 Demand = defaultdict[tuple[str, str], Counter[Shape]]  # Tasks, by the ID of the framework and the role.
@@ -43,6 +43,7 @@ async def read_live(master: str) -> LiveCluster:
         state = (await operator.call(Call(type=Call.GET_STATE))).get_state
         domain = (await operator.call(Call(type=Call.GET_MASTER))).get_master.master_info.domain
         weights, quotas, flags = await operator.weights(), await operator.quotas(), await _flags(operator, notes)
+        max_run_times = await operator.max_run_times()
         frameworks = {it.framework_info.id.value: it.framework_info for it in state.get_frameworks.frameworks}
         demand = _running(state)
         if is_offerd:
@@ -50,7 +51,7 @@ async def read_live(master: str) -> LiveCluster:
                 await _add_waiting(operator, framework_id, demand)
         else:
             notes.append("The master is Apache Mesos, which does not know what waits. The rules here are offerd's.")
-    plug_in = flags.pop("allocator", _BUILT_IN[0])
+    plug_in = flags.pop("allocator", BUILT_IN)
     policy = ClusterPolicy(
         name="live",
         agents=[AgentSpec(it.agent_info, _plain(it.total_resources)) for it in state.get_agents.agents if it.active],
@@ -59,6 +60,7 @@ async def read_live(master: str) -> LiveCluster:
             role: Quota(_in_thousandths(it.guarantees.items()), _in_thousandths(it.limits.items()))
             for role, it in quotas.items()
         },
+        max_run_times=max_run_times,
         flags=flags,
         region=domain.fault_domain.region.name or None,
     )
@@ -67,7 +69,7 @@ async def read_live(master: str) -> LiveCluster:
         for (framework_id, role), shapes in sorted(demand.items())
     ]
     roles = [role for info in frameworks.values() for role in info.roles or [info.role]]
-    return LiveCluster(policy, "" if plug_in in _BUILT_IN or not is_offerd else plug_in, workloads, roles, notes)
+    return LiveCluster(policy, "" if plug_in in BUILT_IN_NAMES or not is_offerd else plug_in, workloads, roles, notes)
 
 
 def full_load(policies: Sequence[ClusterPolicy], roles: Iterable[str]) -> list[Workload]:

@@ -75,13 +75,15 @@ def read_scenario(options: ScenarioOptions) -> Scenario:
         if options.terms:
             notes.append("A time limit, priority, preemptible mark or spread applies only to workloads and traces.")
         until = LIVE_SECONDS if until == inf else until
+        is_limited = any(seconds < until for policy in policies for seconds in policy.max_run_times.values())
+        ending = "Tasks end only at their role's maximum run time." if is_limited else "No task ends."
         if live and live.workloads and not options.full:
             workloads = live.workloads
-            notes.append("The load is what runs and waits now, submitted at once to an empty cluster. No task ends.")
+            notes.append(f"The load is what runs and waits now, submitted at once to an empty cluster. {ending}")
         else:
             named = [role for it in top.sections("workloads") for role in it.each("role", str)]
             workloads = full_load(policies, [*named, *(live.roles if live else ())])
-            notes.append("The load is that every role wants the whole cluster. No task ends.")
+            notes.append(f"The load is that every role wants the whole cluster. {ending}")
     notes += _warnings(policies, workloads)
     title = top.get("title", values.name, file.name if file else policies[0].name)
     return Scenario(title=title, seed=seed, until=until, workloads=workloads, policies=policies, notes=notes)
