@@ -47,14 +47,9 @@ class Ledger:
 
         After the last conversion, call `end_conversions` and then set what is free.
         """
-        self._count_total(new, 1)
-        unreserved = self._count_total(old, -1)
+        self._count_part(agent, new, 1)
+        unreserved = self._count_part(agent, old, -1) if old else []
         agent.all_plain = agent.is_uniform = False  # Finding out would take a pass over the whole total.
-        agent.size += self._vectors.measure(new)[0] - self._vectors.measure(old)[0]
-        agent.entries += count_entries(new) - count_entries(old)
-        for resources, sign in ((new, 1), (old, -1)):
-            for role, entries in reserved_entries(resources).items():
-                add_count(agent.reserved_entries, role, entries * sign)
         agent.volumes.replace(old, new)
         if agent.volumes.kinds or agent.shared:
             old, new = old.filter(lambda kind: kind.shared), new.filter(lambda kind: kind.shared)
@@ -251,11 +246,15 @@ class Ledger:
         else:
             del self.loans[grant]
 
-    def _count_total(self, total: Resources, sign: int) -> list[Role]:
-        """Add to the cluster's and the roles' totals, or subtract. Return the roles with a reservation in it."""
-        totals, plain = self._totals, self._vectors.measure(total)[1] * sign
-        totals.total += plain
-        totals.capacity += plain
+    def _count_part(self, agent: Agent, total: Resources, sign: int) -> list[Role]:
+        """Add to the agent's, the cluster's and the roles' totals, or subtract. Return the roles that reserve some."""
+        totals, (size, plain) = self._totals, self._vectors.measure(total)
+        agent.size += size * sign
+        agent.entries += count_entries(total) * sign
+        for name, entries in reserved_entries(total).items():
+            add_count(agent.reserved_entries, name, entries * sign)
+        totals.total += plain * sign
+        totals.capacity += plain * sign
         kinds: dict[str, int] = {}
         sizes: dict[str, Vector] = {}
         for kind in filterfalse(is_plain, total.kinds()):

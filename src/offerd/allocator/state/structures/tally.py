@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from offerd.model.resources.algebra import Resources
+from offerd.model.resources.algebra import NOTHING, Resources
 from offerd.model.resources.kinds import Kind
 from offerd.model.resources.ranges import Ranges
 
@@ -11,21 +11,22 @@ from offerd.model.resources.ranges import Ranges
 class Tally:
     """One port may be in use on many agents, so ranges and sets are counted here, and joined only when read."""
 
-    __slots__ = ("_sum", "ranges", "scalars", "sets")
+    __slots__ = ("_last", "_last_times", "_scalars", "_sum", "ranges", "sets")
 
     def __init__(self) -> None:
-        self.scalars: dict[Kind, int] = {}
+        self._scalars: dict[Kind, int] = {}
+        # Tasks of one size come in runs, so the latest size is only counted, and joins `_scalars` when another comes.
+        self._last, self._last_times = NOTHING.scalars, 0
         self.ranges: defaultdict[Kind, dict[Any, int]] = defaultdict(dict)  # By their edges, which hash in C.
         self.sets: defaultdict[Kind, dict[Any, int]] = defaultdict(dict)
         self._sum: Resources | None = None
 
     def add(self, resources: Resources, times: int) -> None:
-        scalars, self._sum = self.scalars, None
-        for kind, amount in resources.scalars.items():
-            if total := scalars.get(kind, 0) + amount * times:
-                scalars[kind] = total
-            else:
-                del scalars[kind]
+        if resources.scalars != self._last:
+            self._add_last()
+            self._last = resources.scalars
+        self._last_times += times
+        self._sum = None
         for kind, members in resources.members.items():
             by_kind, key = (self.ranges, members.edges) if type(members) is Ranges else (self.sets, members)
             counts = by_kind[kind]
@@ -37,10 +38,19 @@ class Tally:
     @property
     def resources(self) -> Resources:
         if self._sum is None:
+            self._add_last()
             members = {kind: Ranges.union(counts) for kind, counts in self.ranges.items()}
             sets = {kind: frozenset[str]().union(*counts) for kind, counts in self.sets.items()}
-            self._sum = Resources(self.scalars.copy(), members | sets)
+            self._sum = Resources(self._scalars.copy(), members | sets)
         return self._sum
+
+    def _add_last(self) -> None:
+        scalars, times, self._last_times = self._scalars, self._last_times, 0
+        for kind, amount in self._last.items():
+            if total := scalars.get(kind, 0) + amount * times:
+                scalars[kind] = total
+            else:
+                scalars.pop(kind, None)
 
 
 def add_count(counts: dict[Any, int], key: object, amount: int) -> None:
