@@ -295,3 +295,39 @@ def test_no_agents_stay_held_for_a_gang_that_a_guarantee_and_a_service_leave_too
         rig.advance(20)
         used.append(len(owner.tasks))
     assert min(used[100:]) >= 11  # A hold that is in vain ends at its first review.
+
+
+def in_line(rig, count=1):
+    """An agent full of small tasks, one with a 2-cpu task, and a request for 2 cpus. Six such tasks have just ended."""
+    small = stream(rig, 2)
+    other, third = (rig.subscribe(role, suppressed=True) for role in ("large", "third"))
+    agent = rig.agent("cpus:2", settle=False)
+    rig.allocator.release(small.run(agent, "cpus:1", age=3200))
+    for _ in range(6):
+        rig.allocator.release(other.run(agent, "cpus:2", age=3200))
+    task = third.run(agent, "cpus:2")
+    return small, task, asker(rig, request("cpus:2", count=count), role="large")
+
+
+def test_a_slot_that_comes_free_often_waits_in_line_and_keeps_nobody_out(rig):
+    small, task, large = in_line(rig)
+    turn_over(rig, small, 4)
+    assert (len(small.tasks), large.offers) == (8, [])
+    assert "in line" in large.why()["gathering"]["message"]
+    rig.end(task)
+    assert [offer.agent for offer in large.offers] == [task.agent]
+
+
+def test_a_hold_takes_an_agent_if_it_has_waited_in_line_in_vain(rig):
+    small, _, large = in_line(rig)
+    turn_over(rig, small, 1)
+    rig.advance(2 * 3200 / 32 + 2)
+    turn_over(rig, small, 3)
+    assert large.offered == {"cpus": 2}
+
+
+def test_holds_take_agents_once_the_line_is_as_long_as_the_ends_allow(rig):
+    small, _, large = in_line(rig, count=10)
+    rig.allocator.set_weights({"large": 2})
+    turn_over(rig, small, 3)
+    assert large.offered == {"cpus": 2}

@@ -8,6 +8,7 @@ from allocator.rig import constraint, offer_constraints, request, res, reserve, 
 from allocator.test_properties import random_leaves, random_quotas, roles_above
 from offerd.allocator import lending
 from offerd.allocator.changes import frameworks
+from offerd.allocator.holds import granting
 from offerd.allocator.requests import matching
 from offerd.allocator.stages import cut, drf, leads
 from offerd.allocator.state import ledger, records
@@ -192,6 +193,9 @@ def test_the_totals_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypa
         monkeypatch.setattr(leads, "NODES_PER_STEP", 5)
         monkeypatch.setattr(lending, "LOOKS_PER_STEP", 0)
         monkeypatch.setattr(matching, "RESTARTS_PER_STEP", 1)
+    if seed % 3 == 2:  # Holds wait in line, as they do in a large cluster.
+        monkeypatch.setattr(granting, "PART_OF_RUN_IN_LINE", 1)
+        monkeypatch.setattr(granting, "SPARE_ENDS", -1)
     rig = new_rig(seed=seed, **SETTINGS[seed % len(SETTINGS)])
     chaos = Chaos(rig, is_sliced)
     for number in range(400):

@@ -16,6 +16,7 @@ from allocator.rig import (
 from offerd.model.errors import InvalidError
 from offerd.model.resources.kinds import PORTS
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import finish
 
 
 def racks(scheduler):
@@ -243,6 +244,31 @@ def test_a_gang_that_is_sent_again_still_knows_what_it_found(rig):
     scheduler.request(gang, request("cpus:9"))
     rig.agent()
     assert {offer.agent for offer in scheduler.offers} == set(rig.agents)
+
+
+def test_requests_that_are_sent_again_go_in_their_new_order(rig):
+    first, second = request("cpus:4", name="first"), request("cpus:4", name="second")
+    scheduler = asker(rig, first, second)
+    scheduler.request(second, first)
+    rig.agent("cpus:4")
+    assert [offer.request_name for offer in scheduler.offers] == ["second"]
+
+
+def test_a_request_that_is_answered_while_its_repetition_is_read_is_open_again(rig):
+    scheduler = asker(rig, wish := request("cpus:4"))
+    steps = rig.allocator.request_in_steps(scheduler.framework, [wish, request("cpus:99")])
+    next(steps)
+    rig.agent("cpus:4")
+    finish(steps)
+    rig.agent("cpus:4")
+    assert scheduler.offered == {"cpus": 8}
+
+
+def test_a_request_that_is_sent_again_is_checked_against_the_new_subscription(rig):
+    scheduler = asker(rig, wish := request("cpus:4"))
+    scheduler.update("ask", "other")
+    with pytest.raises(InvalidError, match="'role' must be one of"):
+        scheduler.request(wish)
 
 
 def test_a_request_that_is_sent_again_as_its_answer_is_rescinded_searches_anew(rig):

@@ -29,6 +29,9 @@ FIRST_GUESS_INTERVALS = 5  # How long a task is taken to run when nothing is kno
 # Holds
 HOLD_PAUSE_SECONDS = 600.0  # Nothing is held for a framework for this long after it has declined an answer.
 LONGEST_REVIEW_INTERVALS = 60  # A hold's forecast is made again this often, or 16 times in a run of its role's tasks.
+PART_OF_RUN_IN_LINE = 1 / 32  # A hold waits in line if enough tasks of its size should end in this part of a run:
+SPARE_ENDS = 4  # one for each older hold of that size, and this many more.
+ENDS_REMEMBERED = 256  # The latest ends of tasks, which show how often each size of slot comes free.
 
 # Leads. See stages/leads.py.
 LEAD_RANGE = 3  # A difference in share adds to a lead if it is within this many of the largest answers.

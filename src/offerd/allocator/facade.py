@@ -143,7 +143,7 @@ class Allocator:
 
     def request_in_steps(self, framework: Framework, messages: Sequence[pb.Request]) -> Steps[None]:
         """The caller must abandon these steps if the framework's subscription changes."""
-        requests = yield from self._read_requests(framework, messages)
+        requests = yield from self._read_requests(framework, messages, framework.requests)
         changes = self._change()
         self._matcher.replace(framework, requests if framework.active else [])
         changes.activity.requested(framework, requests)
@@ -261,10 +261,10 @@ class Allocator:
 
     def why_never(self, framework: Framework, message: pb.Request) -> dict[str, Any] | None:
         """Explain why even an empty cluster could not answer such a request, if so. Nothing is requested."""
-        return self._explainer.never(finish(self._read_requests(framework, [message]))[0])
+        return self._explainer.never(finish(self._read_requests(framework, [message], ()))[0])
 
     def why_request(self, subject: Request | Client) -> dict[str, Any]:
-        """Explain a request, or a client's plain offers, from a small sample of the agents, to list many of them."""
+        """Explain a request, or a client's ordinary offers, from a small sample of the agents, to list many."""
         self._state.time.read()
         return {"reasons": self._explainer.briefly(subject)}
 
@@ -275,9 +275,11 @@ class Allocator:
     def check_invariants(self) -> None:
         audit.check_invariants(self._state, self._stages)
 
-    def _read_requests(self, framework: Framework, messages: Sequence[pb.Request]) -> Steps[list[Request]]:
+    def _read_requests(
+        self, framework: Framework, messages: Sequence[pb.Request], earlier: Sequence[Request]
+    ) -> Steps[list[Request]]:
         client_of = partial(self._changes.frameworks.synced_client, framework)
-        return read_requests(self._state, framework, messages, client_of)
+        return read_requests(self._state, framework, messages, client_of, earlier)
 
     def _change_in_steps(self, steps: Job) -> Generator[None, None, None]:
         self._change()

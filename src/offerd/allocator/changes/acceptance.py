@@ -135,6 +135,8 @@ class Acceptance:
     def _free_rest(self) -> Resources:
         ledger, agent, rest = self._state.ledger, self.agent, self.rest.resources()
         self._count_changes()
+        if self._request is not None and not rest and agent.merge_until == inf and not (agent.holds or agent.overdrawn):
+            return rest  # The answer was used up, which changes nothing for anybody else on this agent.
         taken, size, plain, lent = ledger.measure_grant(agent, rest)
         ledger.add_to_free(agent, taken, size, plain + lent)
         self._state.queue.offer_returned(agent)

@@ -71,6 +71,7 @@ class FrameworkChanges:
         self._matcher.agents_changed()
         for request in framework.requests:
             self.synced_client(framework, request.client.role.name)
+            request.encoded = None  # Under this subscription the same message may mean something else.
             if request.missing:
                 self._matcher.open(request)
 

@@ -9,7 +9,7 @@ from heapq import merge
 from itertools import groupby, islice
 from operator import attrgetter, itemgetter
 
-from offerd.allocator.constants import HOLD_PAUSE_SECONDS
+from offerd.allocator.constants import HOLD_PAUSE_SECONDS, PART_OF_RUN_IN_LINE, SPARE_ENDS
 from offerd.allocator.holds.keeping import Holds
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
@@ -169,7 +169,7 @@ class HoldGranter:
                 continue
             client, level = pick
             if client is winner and level == level_won:
-                return bool(answered and among & winner.mask) and self._before_own(round, winner, answered)
+                return bool(answered and among & winner.mask and self._before_own(round, winner, answered))
             if bound is None:
                 bound = self._holds.bound_by_all(round.agent, among) if round.agent.holds else 0
             may_gather = among & client.mask and self._may_gather(round, client, bound)
@@ -211,10 +211,10 @@ class HoldGranter:
         newest = next(reversed(client.allocations), None)
         return newest is not None and self._state.time.now - newest.started < client.role.usual_seconds
 
-    def _before_own(self, round: Round, client: Client, answered: Request | None) -> bool:
+    def _before_own(self, round: Round, client: Client, answered: Request) -> bool:
         """Keep a client's later requests from starving its first. Only one hold is made, as in EASY backfilling."""
         for request in self._state.requests.open.by_client.get(client, ()):
-            if request is answered or answered is None:
+            if request is answered:
                 return False
             if request.priority != answered.priority or request.position > answered.position:
                 continue
@@ -302,6 +302,9 @@ class HoldGranter:
         # Guarantees that are met now would not stay so, if tasks had to end for more than they leave.
         if not self._state.quotas.could_allow(request.client.role, size := request.need * request.at_once):
             return False
+        if seconds := self._seconds_in_line(request, winner):
+            holds.put_in_line(holds.make(request), seconds)
+            return True
         if cut.lacking_to_hold(request):
             # Quota is held only against those who use that same quota.
             scope = self._state.quotas.limiting(request.client.role, size)
@@ -328,6 +331,19 @@ class HoldGranter:
             holds.await_quota(holds.make(request), scope)
             return True
         return round.is_postponed
+
+    def _seconds_in_line(self, request: Request, winner: Client) -> float:
+        """Return a short time within which a task of the slot's size should end and leave its place to it, or else 0.
+
+        An agent that is held meanwhile would stand idle in vain, since the hold would move to that place.
+        """
+        state, client, need = self._state, request.client, request.need
+        has_quota = client.role.quota_path or state.quotas.guarantee_sums  # Only a hold with agents claims quota.
+        if has_quota or not request.fits_anywhere or client.line_paused_until > state.time.now:
+            return 0.0
+        seconds = PART_OF_RUN_IN_LINE * min(client.role.usual_seconds, winner.role.usual_seconds)
+        older = len(self._index.by_size.get((need, need), ()))
+        return seconds if state.run_times.ends_within(need, seconds) >= older + SPARE_ENDS else 0.0
 
     def _plan_here(self, round: Round, request: Request) -> tuple[dict[Agent, int], HeldAgent | None] | None:
         """Return slots for a hold that begins on the round's agent, and for a single slot also its forecast."""

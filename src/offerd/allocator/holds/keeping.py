@@ -1,13 +1,16 @@
 """Looking after holds, from when they are made until they are answered.
 
-A hold does not time out. It *moves* a slot to another agent only if that agent is expected to have room sooner, so
-progress is never given up. Forecasts age, so each hold is *reviewed* from time to time. A gang's hold also *surveys*
-all agents, which makes its expected start the earliest that can be had.
+A hold with agents does not time out. It *moves* a slot to another agent only if that agent is expected to have room
+sooner, so progress is never given up. Forecasts age, so each hold is *reviewed* from time to time. A gang's hold also
+*surveys* all agents, which makes its expected start the earliest that can be had.
+
+A hold that waits *in line* has no agent yet. It needs no forecasts, and ends if no slot has come by its first review.
 """
 
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import islice
 from math import inf
 
 from offerd.allocator.constants import HOLD_PAUSE_SECONDS, LONGEST_REVIEW_INTERVALS
@@ -21,6 +24,7 @@ from offerd.allocator.state.structures.timetable import Timetable
 from offerd.wire.steps import Job
 
 FORECASTS_PER_STEP = 16
+MOST_ASKED_IN_LINE = 8  # Of the holds of one size, for each task that ends. A round finds the others.
 STEP_COST = 100  # Of a step of a review or a survey, as round.py counts it.
 SURVEY_SECONDS_PER_AGENT = 0.0005  # The pause after a survey, which keeps surveys to about a tenth of a core.
 
@@ -41,8 +45,13 @@ class Holds:
     # Making and ending
 
     def make(self, request: Request) -> Hold:
-        """The caller must go on to `place` or `await_quota`."""
+        """The caller must go on to `place`, `put_in_line` or `await_quota`."""
         return self._index.add(request)
+
+    def put_in_line(self, hold: Hold, seconds: float) -> None:
+        """Wait for a task of the slot's size to end, which is expected in that time. Give up after twice as long."""
+        hold.lack, hold.ready_at = Lack.TASKS, self._time.now + seconds
+        hold.review_at = self._due.add(hold, hold.ready_at + seconds)
 
     def await_quota(self, hold: Hold, scope: Role) -> None:
         """Hold only the quota of that role, since agents would stand idle until there is enough."""
@@ -78,7 +87,8 @@ class Holds:
 
     def give_up(self, hold: Hold) -> None:
         """End a hold that cannot be answered. The next is not made at once, in case it would fail in the same way."""
-        hold.request.retry_at = self._time.now + self._interval
+        hold.request.retry_at, client = self._time.now + self._interval, hold.request.client
+        client.line_paused_until = self._time.now + client.role.usual_seconds
         self.drop(hold)
 
     def drop_all(self, requests: Iterable[Request]) -> None:
@@ -126,8 +136,19 @@ class Holds:
         self._state.guesses.forget(client.role.own.mask)
         if allocation.agent.holds:
             self._index.task_ended(allocation)
+        elif self._index.all and allocation.agent.is_uniform and not allocation.lent:
+            self._give_to_next_in_line(allocation)
         if self._index.without_agents:
             self.more_room.update({it: None for it in client.role.path if it in self._index.without_agents})
+
+    def _give_to_next_in_line(self, ended: Allocation) -> None:
+        """The agent's round then answers that hold. If an older one has an agent, the round moves that one here."""
+        for hold in islice(self._index.by_size.get((ended.size, ended.size), ()), MOST_ASKED_IN_LINE):
+            if hold.lack and self._stages.feasibility.reaches(hold.request, ended.agent):
+                if hold.is_in_line:
+                    self._index.set_slots(hold, ended.agent, 1)
+                    hold.lack = Lack.NOTHING
+                return
 
     def not_kept_out(self, agent: Agent, requesters: int) -> int:
         """Judge all requesters of a held agent at once. Return those that the holds may leave a slot for."""
@@ -155,7 +176,8 @@ class Holds:
         state, guaranteed = self._state, self._state.quotas.below_guarantee.mask
         exempt = state.requests.preemptible.mask
         for it in agent.holds:
-            exempt |= it.request.client.role.own.mask
+            if it.serial <= hold.serial:  # The younger hold gives way.
+                exempt |= it.request.client.role.own.mask
         if not hold.request.client.mask & guaranteed and state.vectors.fits(hold.need, agent.free_size):
             exempt |= guaranteed
         if hold.open_until > self._time.now >= hold.agents[agent].closed_until:
@@ -183,8 +205,8 @@ class Holds:
         for hold in agent.holds[:]:
             held = hold.agents[agent]
             is_current = held.changes == agent.changes and (len(agent.holds) == 1 or held.forecast_at == self._time.now)
-            if (is_current or self._refresh(hold, [agent])) and (when := held.closed_until) > self._time.now:
-                self._state.queue.wake(agent, when)
+            if (is_current or self._refresh(hold, [agent])) and hold.open_until > held.closed_until > self._time.now:
+                self._state.queue.wake(agent, held.closed_until)
 
     def improve(self, hold: Hold, agent: Agent, *, free_only: bool = False) -> bool:
         """Move slots to the agent for as long as it would have them sooner than the last agent. Return if any moved."""
@@ -195,6 +217,9 @@ class Holds:
             return False
         if any(other.request is request and other is not hold for other in agent.holds):
             return False
+        if hold.is_in_line and within(request, agent, FREE_NOW):
+            self.place(hold, {agent: 1})
+            return True
         if request.is_gang and request.site_of(agent) != request.site_of(next(iter(hold.agents))):
             return False
         twin = None if request.distinct is None else hold.by_value.get(agent.facts.values[request.distinct])
@@ -291,6 +316,9 @@ class Holds:
         request, state = hold.request, self._state
         if not state.quotas.could_allow(request.client.role, hold.size):
             self.drop(hold)
+            return
+        if hold.is_in_line:
+            self.give_up(hold)
             return
         if (scope := hold.scope) is not None:
             scope = self._follow_quota(hold, scope)

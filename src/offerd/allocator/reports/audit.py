@@ -49,7 +49,9 @@ def _check_hold(state: State, hold: Hold) -> None:
     require(request in index.open and hold in request.holds, "a hold has no open request")
     require(len(request.holds) <= request.answers, "a request has more holds than it needs")
     slots = sum(held.slots for held in agents.values())
-    require(slots == (request.at_once if hold.scope is None else 0), "a hold is not for a whole answer")
+    require(slots == (request.at_once if agents else 0), "a hold is not for a whole answer")
+    require(not (agents and hold.scope), "a hold that awaits quota has agents")
+    require(not hold.is_in_line or (request.fits_anywhere and hold.lack), "a hold is in line that cannot be")
     require(all(hold in agent.holds and agent.active for agent in agents), "a hold has a foreign agent")
     require(hold.lacking == sum(held.lacking for held in agents.values()), "what a hold lacks is wrong")
 

@@ -78,7 +78,7 @@ def counted(count: int, noun: str) -> str:
 
 
 class Reasons:
-    """Words the reasons of one client, for one of its requests or else for its plain offers."""
+    """Words the reasons of one client, for one of its requests or else for its ordinary offers."""
 
     def __init__(self, state: State, stages: Stages, client: Client, request: Request | None = None) -> None:
         self._state, self._stages, self._client, self._request = state, stages, client, request
@@ -170,6 +170,9 @@ class Reasons:
             message += f" {_amounts(free)} is held for it so far." * bool(free)
             numbers = {"agents": agents, "short": short, "tasks": tasks, "resources": quantities_json(free)}
             yield reason("gathering", message, "" if tasks else _WAIT, **numbers)
+        elif any(hold.is_in_line for hold in request.holds):
+            message = "It is in line for the place of a task of its size, and those end often."
+            yield reason("gathering", message, _WAIT, agents=0, short=0, tasks=0, resources={})
         elif (seconds := self._client.framework.holds_paused_until - now) > 0:
             message = f"Nothing is held for the framework for {format_time(seconds)} more, because it declined what it"
             message += " had asked for. Smaller tasks may pass it meanwhile."

@@ -1,7 +1,7 @@
 """Why a framework, a role or a request gets no offer.
 
 Each agent gets a *verdict* from the same stages that allocate, and `reasons.py` sums the verdicts up. Of the
-reasons for one request, or for one client's plain offers, the *deciding* one goes first.
+reasons for one request, or for one client's ordinary offers, the *deciding* one goes first.
 """
 
 from collections import Counter, defaultdict

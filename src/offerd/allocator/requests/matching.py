@@ -22,6 +22,7 @@ from offerd.allocator.state.structures.vectors import Vector
 from offerd.model.errors import InvalidError
 from offerd.model.resources.algebra import NOTHING, Quantities, Resources
 from offerd.model.slots.fitting import SlotSpec
+from offerd.model.slots.placement import Site
 from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
 from offerd.wire.steps import Job
 
@@ -45,28 +46,38 @@ class Matcher:
     # Opening and closing
 
     def replace(self, framework: Framework, requests: list[Request]) -> None:
-        """Replace the framework's requests. One that repeats an old one keeps its holds, and does not search again."""
-        state, old, now = self._state, framework.requests, self._state.time.now
-        if self._stages.leads.next_time <= now:
+        """Replace the framework's requests. Those that it has already stay as they are, in their new order."""
+        state, old = self._state, framework.requests
+        if self._stages.leads.next_time <= state.time.now:
             self._stages.leads.count()
-        framework.requests = requests
-        reopened = set(self._commit.reopened)  # Their next search has yet to begin.
+        framework.requests, kept = requests, set(old).intersection(requests)
+        for position, request in enumerate(requests):
+            request.position = position
+        if len(kept) < len(requests):
+            self._add([it for it in requests if it not in kept], old, kept)
+        for client, last in {it.client: it for it in requests}.items():
+            state.ledger.note_request(last)
+            self._holds.reconsider(client)
+            self._index.open.sort(client)
+        for request in old:
+            if request not in kept:
+                self._cancel(request)
+
+    def _add(self, requests: list[Request], old: list[Request], kept: set[Request]) -> None:
+        """Open new requests. One that is like an old one goes on from where that is, and does not search again."""
         searched = defaultdict[Hashable, deque[Request]](deque)
+        reopened = set(self._commit.reopened)  # Their next search has yet to begin.
         for it in old:
-            if it.missing and not (it.search or it.taken_values or it in reopened or (it.same and not it.is_gang)):
+            has_searched = it.missing and not (it.search or it.taken_values or it in reopened)
+            if has_searched and (it not in kept if it.is_gang else not it.same):
                 searched[it.key].append(it)
         since = {it.name: it.since for it in old if it.missing and it.name}
         on_offer = {it.name: it for it in old if it.offers and it.name}
         for request in requests:
-            request.since = since.get(request.name or "", now)
+            request.since = since.get(request.name or "", self._state.time.now)
             self._feasibility.prepare(request)
-            state.ledger.note_request(request)
-            self._holds.reconsider(request.client)
-            if (
-                request.includes_offered
-                and (earlier := on_offer.get(request.name or ""))
-                and earlier.key == request.key
-            ):
+            earlier = on_offer.get(request.name or "") if request.includes_offered else None
+            if earlier and earlier.key == request.key:
                 request.take_offers(earlier)
             if not request.missing:
                 continue
@@ -75,8 +86,6 @@ class Matcher:
                 request.take_over(alike.popleft() if request.is_gang else alike[0])
             else:
                 self.open(request)
-        for request in old:
-            self._cancel(request)
 
     def replace_minimums(self, client: Client, minimums: Sequence[Quantities]) -> None:
         """Keep a request for each minimum offer that the client has declared, so that it can get holds."""
@@ -144,7 +153,8 @@ class Matcher:
 
     def _cancel(self, request: Request) -> None:
         request.replaced = True
-        self._close(request)
+        if request.missing:
+            self._close(request)
 
     def _close(self, request: Request) -> None:
         if request in self._index.open:
@@ -298,6 +308,8 @@ class Matcher:
         """Note the gang's free slots on the agent. Answer the gang and return True if that makes enough."""
         if (found := request.found) is None or not request.matches(agent):
             return False
+        if (site := found.sites.get(found.site_key(agent))) and self._adds_nothing(request, site, agent):
+            return False
         slots = self._slots(request, agent, 0)[0]
         if request.spread is not None:
             before = found.slots_on(agent)
@@ -319,6 +331,12 @@ class Matcher:
         if round is None or not self._granter.before_offer(round, request.client, request):
             self._offer(request, parts)
         return True
+
+    def _adds_nothing(self, request: Request, site: Site[Agent], agent: Agent) -> bool:
+        """Whether the gang has noted all that the agent could give, and still has too few slots."""
+        if not (noted := site.agents.get(agent)) or request.spread is not None or site.slots >= request.missing:
+            return False
+        return noted >= request.most_per_agent or not self._vectors.fits(request.need * (noted + 1), agent.free_size)
 
     def _parts(self, request: Request, most: Mapping[Agent, int]) -> list["_Part"]:
         """Return all slots of a gang, or none. What was noted may be gone, so each agent is checked again."""

@@ -7,12 +7,7 @@ from math import inf
 from offerd.allocator.state import State
 from offerd.allocator.state.records import Client, Framework, Request
 from offerd.allocator.state.subscription import match_cost_of
-from offerd.model.constraints import (
-    Constraint,
-    check_count,
-    read_constraint,
-    read_selector,
-)
+from offerd.model.constraints import Constraint, check_count, read_constraint, read_selector
 from offerd.model.errors import InvalidError
 from offerd.model.resources.decoding import from_encoded, require_few_resources
 from offerd.model.roles import lineage
@@ -21,33 +16,48 @@ from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
 from offerd.model.units import format_time
 from offerd.wire.cache import BoundedCache, total_length
 from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.steps import Steps, map_in_steps
+from offerd.wire.steps import Steps, finish, map_in_steps
 
-# Each call repeats most of the requests of the one before.
+# Most requests are for one of a few sizes.
 _slots = BoundedCache[tuple[bytes, ...], SlotSpec](lambda it: SlotSpec(from_encoded(it)), size=total_length)
 
 
 def read_requests(
-    state: State, framework: Framework, messages: Sequence[pb.Request], client_of: Callable[[str], Client]
+    state: State,
+    framework: Framework,
+    messages: Sequence[pb.Request],
+    client_of: Callable[[str], Client],
+    earlier: Sequence[Request],
 ) -> Steps[list[Request]]:
+    """A message that repeats one of the `earlier` requests gives that same request, if none of it has been answered."""
     if len(messages) > MAX_REQUESTS:
         raise InvalidError(f"The call has {len(messages)} requests, and the most is {MAX_REQUESTS}: use 'count'")
-    check_count(len(message.constraints) for message in messages)
-    requests, read = [], partial(read_constraint, limits=state.settings.regex_limits)
-    for position, message in enumerate(messages):
+    check_count([len(message.constraints) for message in messages])
+    unanswered = {it.encoded: it for it in reversed(earlier) if it.missing == it.count}
+    requests, read = [], partial(_read_request, state, framework, client_of)
+    for number, message in enumerate(messages, 1):
         try:
-            constraints = (yield from map_in_steps(read, message.constraints)) if message.constraints else []
-            requests.append(_read_request(_requester(framework, message, client_of), position, message, constraints))
-            _check_time_limit(requests[-1], state.run_times.maximums)
+            requests.append(request := unanswered.pop(message.SerializeToString(), None) or (yield from read(message)))
+            if request.time_limit < inf:
+                _check_time_limit(request, state.run_times.maximums)
         except InvalidError as error:
-            raise InvalidError(
-                f"Invalid request {repr(message.name) if message.name else position + 1}: {error}"
-            ) from None
-        yield None
-    return requests
+            raise InvalidError(f"Invalid request {repr(message.name) if message.name else number}: {error}") from None
+    # An earlier request may have been answered, or cancelled, between two steps.
+    return [
+        it if it.missing == it.count and not it.replaced else finish(read(message))
+        for it, message in zip(requests, messages, strict=True)
+    ]
 
 
-def _read_request(client: Client, position: int, message: pb.Request, constraints: list[Constraint]) -> Request:
+def _read_request(
+    state: State, framework: Framework, client_of: Callable[[str], Client], message: pb.Request
+) -> Steps[Request]:
+    constraints: list[Constraint] = []
+    if message.constraints:
+        read = partial(read_constraint, limits=state.settings.regex_limits)
+        constraints = yield from map_in_steps(read, message.constraints)
+    yield None
+    client = _requester(framework, message, client_of)
     if not 1 <= message.count <= MAX_COUNT:
         raise InvalidError(f"'count' must be from 1 to {MAX_COUNT}, not {message.count}")
     require_few_resources(message.resources)
@@ -61,7 +71,7 @@ def _read_request(client: Client, position: int, message: pb.Request, constraint
         raise InvalidError("'spread' and 'same' name one attribute, and the slots cannot both differ and agree in it")
     return Request(
         client=client,
-        position=position,
+        encoded=message.SerializeToString(),
         name=message.name if message.HasField("name") else None,
         slot=slot,
         count=message.count,
@@ -84,7 +94,7 @@ def _read_request(client: Client, position: int, message: pb.Request, constraint
 def _check_time_limit(request: Request, maximums: Mapping[str, float]) -> None:
     if (seconds := request.time_limit) <= 0:
         raise InvalidError(f"'time_limit' must be above zero, not {seconds:g} s; leave it out for no limit")
-    for role in lineage(request.client.role.name) if seconds < inf else ():
+    for role in lineage(request.client.role.name):
         if seconds > maximums.get(role, inf):
             raise InvalidError(
                 f"its time limit of {format_time(seconds)} is above the maximum run time of role '{role}', which is "

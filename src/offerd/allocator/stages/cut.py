@@ -37,7 +37,7 @@ class CutStage:
         self._cached: _CachedPool | None = None
 
     def unheld(self, client: Client, request: Request | None, agent: Agent) -> Resources:
-        """Return what is free on the agent, less the holds that keep the client out. A plain offer has no request."""
+        """Return what is free on the agent, less the holds that bind the client. An ordinary offer has no request."""
         return self.beside(self._holds.binding(agent, client, request), agent) if agent.holds else agent.free
 
     def beside(self, holds: list[Hold], agent: Agent) -> Resources:
@@ -107,13 +107,11 @@ class CutStage:
 
     def without_quota(self, role: Role, agent: Agent, requesters: int) -> int:
         """Judge at once the requesters under the same quota as the role. Return those that it leaves no slot here."""
+        if not (agent.all_plain and (role.quota_path or self._root.unmet_below)):
+            return 0
         account, state = account_of(role), self._state
         among = without(requesters & account.mask, self._holds.requests.mask | state.requests.preemptible.mask)
-        if (
-            among.bit_count() <= FEW_REQUESTERS
-            or not agent.all_plain
-            or not (role.quota_path or self._root.unmet_below)
-        ):
+        if among.bit_count() <= FEW_REQUESTERS:
             return 0
         for guaranteed in self._quotas.below_guarantee.roles:
             if guaranteed is not account and account in guaranteed.path:

@@ -125,7 +125,8 @@ class Leads:
     def _largest_answer(self, client: Client) -> Vector:
         state = self._state
         requests = state.requests.open.by_client.get(client) or state.minimums.open.by_client.get(client, {})
-        sizes = {it.need * it.at_once for it in requests if not (it.infeasible or state.holds.waits_for_service(it))}
+        stuck = state.holds.waits_for_service
+        sizes = {it.need * it.at_once for it in requests if not (it.infeasible or (it.is_gang and stuck(it)))}
         return max(sizes, key=state.shares.dominant, default=0)
 
     def _count_among(self, answers: _Answers, own: list[Node], shift: int, seconds: float, usual: float) -> Job:

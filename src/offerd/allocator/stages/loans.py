@@ -51,7 +51,7 @@ class Loans:
         return self._vectors.beyond(self._quotas.unconsumed(), self._root.borrowed + wanted)
 
     def _wanted(self, role: Role, owners: int) -> Vector:
-        """An owner that takes plain offers may want anything. Others want what they request, if they may have that."""
+        """An owner that takes ordinary offers may want anything. Others want what they request, if quota allows."""
         if owners & self._clients.offerable:
             return role.unmet_own
         wanted, vectors = 0, self._vectors

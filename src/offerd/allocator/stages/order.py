@@ -65,8 +65,8 @@ class OrderStage:
     ) -> tuple[Client, int] | None:
         """Return who has the turn that the role of `first` has won, and with requests of which priority.
 
-        `passed` has, by priority, the clients whose requests have been tried. `takers` take plain offers, which have
-        priority 0. Return None if none of the role's clients is left.
+        `passed` has, by priority, the clients whose requests have been tried. `takers` take ordinary offers, which
+        have priority 0. Return None if none of the role's clients is left.
         """
         if (levels := self._priorities.get(first.role.own)) is None:
             return first, 0

@@ -4,6 +4,7 @@ Nothing moves in the ledger for a hold: what is held stays free, and is left out
 """
 
 from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from itertools import count
 from math import inf
 
@@ -85,9 +86,11 @@ class HoldIndex:
         """Zero lets the agent go."""
         agent.changes += 1
         if not slots:
-            self._count_claim(hold, hold.agents[agent], -1)
-            self._set_returning(hold.agents[agent], {})
-            hold.lacking -= hold.agents.pop(agent).lacking
+            held = hold.agents.pop(agent)
+            if held.claimed or held.returning:
+                self._count_claim(hold, held, -1)
+                self._set_returning(held, {})
+            hold.lacking -= held.lacking
             agent.holds.remove(hold)
         elif agent in hold.agents:
             hold.agents[agent].slots = slots
@@ -103,6 +106,8 @@ class HoldIndex:
 
     def note_blockers(self, hold: Hold, agent: Agent) -> None:
         """The tasks that a hold waits for will give back their quota. Only an agent's first hold may count on that."""
+        if not self._quotas.with_quota.roles:  # A change of quota ends all holds.
+            return
         held = hold.agents[agent]
         reserved = 0 if agent.all_plain else hold.request.client.role.top.reserved
         claimed = self._vectors.beyond(hold.need * held.slots, reserved)
@@ -169,7 +174,7 @@ class HoldIndex:
         if not hold.request.holds:
             self.requests.remove(hold.request)
 
-    # Questions. `request` is None for a plain offer.
+    # Questions. `request` is None for an ordinary offer.
 
     def binding(self, agent: Agent, client: Client, request: Request | None) -> list[Hold]:
         """Return the agent's holds that keep the client out. They note it, so that their reviews can let it in."""
@@ -179,7 +184,7 @@ class HoldIndex:
                 others.append(hold)
             elif hold.serial < own:
                 own = hold.serial
-        holds = others and [it for it in others if self._binds(it, client, request, own, agent)]
+        holds = others and self._binding(others, client, request, own, agent)
         for hold in holds:
             hold.agents[agent].kept_out |= client.mask
         return holds
@@ -200,9 +205,8 @@ class HoldIndex:
         own = next(iter(request.holds)).serial if request is not None and request.holds else inf
         claims = Counter[Role]()
         for scope in client.role.path if self.without_agents else ():
-            for hold in self.without_agents.get(scope, ()):
-                if self._binds(hold, client, request, own):
-                    claims[hold.account] += self._vectors.beyond(hold.size, hold.request.client.role.top.reserved)
+            for hold in self._binding(self.without_agents.get(scope, ()), client, request, own):
+                claims[hold.account] += self._vectors.beyond(hold.size, hold.request.client.role.top.reserved)
         return claims
 
     def beyond_limit(self, role: Role) -> list[Hold]:
@@ -233,28 +237,34 @@ class HoldIndex:
 
     def ends_in_time(self, hold: Hold, client: Client, request: Request | None) -> bool:
         """Whether the client's next task is expected to end before the holder could start."""
-        if (seconds_left := hold.open_until - self._time.now) <= 0:
-            return False
-        seconds, is_founded = self._run_times.guess(client, request)
-        return seconds <= seconds_left and (is_founded or self.takes_chances(hold))
+        return hold.open_until > self._time.now and self._is_in_time(hold, *self._run_times.guess(client, request))
 
     def takes_chances(self, hold: Hold) -> bool:
         """Whether a task of which nothing is known may be backfilled: the holder's start is a guess too, or far off."""
         return hold.is_overdue or hold.open_until - self._time.now > self._settings.set_aside_timeout
 
-    def _binds(
-        self, hold: Hold, client: Client, request: Request | None, own_serial: float, agent: Agent | None = None
-    ) -> bool:
-        holder = hold.request
-        if holder is request or (request is None and holder.is_minimum and holder.client is client):
-            return False
-        if self.outranks(client, request, holder.client, holder):
-            return False
-        # Of two holds, the younger gives way, so holds never wait for each other.
-        if hold.serial > own_serial and not self.outranks(holder.client, holder, client, request):
-            return False
-        is_closed = agent is not None and hold.agents[agent].closed_until > self._time.now
-        return is_closed or not self.ends_in_time(hold, client, request)
+    def _is_in_time(self, hold: Hold, seconds: float, is_founded: bool) -> bool:
+        return seconds <= hold.open_until - self._time.now and (is_founded or self.takes_chances(hold))
+
+    def _binding(
+        self, holds: Iterable[Hold], client: Client, request: Request | None, own: float, agent: Agent | None = None
+    ) -> list[Hold]:
+        """`own` is the serial of the request's oldest hold. The younger of two gives way, so neither waits for ever."""
+        now, guess, binding = self._time.now, None, []
+        for hold in holds:
+            holder, is_younger = hold.request, hold.serial > own
+            if holder is request or (request is None and holder.is_minimum and holder.client is client):
+                continue
+            if holder.client.role is client.role or self._quotas.below_guarantee.mask:
+                if self.outranks(client, request, holder.client, holder):
+                    continue
+                is_younger = is_younger and not self.outranks(holder.client, holder, client, request)
+            if is_younger:
+                continue
+            is_open = hold.open_until > now and (agent is None or hold.agents[agent].closed_until <= now)
+            if not (is_open and self._is_in_time(hold, *(guess := guess or self._run_times.guess(client, request)))):
+                binding.append(hold)
+        return binding
 
     def outranks(self, client: Client, request: Request | None, other: Client, others: Request | None) -> bool:
         """Whether the first goes before the second whatever their shares: by a guarantee, or in their role's order."""

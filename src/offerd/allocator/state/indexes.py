@@ -1,6 +1,7 @@
 """Indexes that spare a search from looking at everything: agents by attribute and by free space, requests by size."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +12,8 @@ from offerd.allocator.state.records import Agent, Anchor, Client, ClientGroup, R
 from offerd.allocator.state.structures.vectors import CPUS_LANE, LANE, Vector, Vectors
 from offerd.model.constraints import Facts, Selector
 
-ORDINARY = ("cpus", "mem", "disk")  # Other resources are special, and packing keeps them free first.
+NOT_SPECIAL = ("cpus", "mem", "disk")  # Other resources are special, and packing keeps them free first.
+SPACES_REMEMBERED = 1024
 MAX_COMPARED = 8  # Smaller slots that one slot is compared with, so that 1,000 sizes do not cost a million steps.
 MOST_STALE = 200  # Clients whose smallest slots are left for the next round to find.
 
@@ -65,7 +67,7 @@ class FreeSpaceIndex:
         self.pending: dict[Agent, None] = {}  # Indexed only when a search comes, which may be never.
         self._buckets: dict[FreeSpace, dict[Agent, None]] = {}
         self._keys: dict[Agent, FreeSpace] = {}
-        self._last: tuple[Vector, Vector, FreeSpace] | None = None  # Neighbouring agents are often alike.
+        self._space = lru_cache(SPACES_REMEMBERED)(self._new_space)  # Many agents are alike.
 
     def remove(self, agent: Agent) -> None:
         self.pending.pop(agent, None)
@@ -75,20 +77,19 @@ class FreeSpaceIndex:
                 del self._buckets[key]
 
     def special_shifts(self) -> list[int]:
-        return [shift for name, shift in self._vectors.items() if name not in ORDINARY]
+        return [shift for name, shift in self._vectors.items() if name not in NOT_SPECIAL]
 
     def space_of(self, agent: Agent) -> FreeSpace:
-        free, size = agent.free_size, agent.size
-        if self._last is None or self._last[0] != free or self._last[1] != size:
-            rounded = special = 0
-            for name, shift in self._vectors.items():
-                amount = free >> shift & LANE
-                if name == "disk":  # It says little about what else fits, and would make every agent unlike the others.
-                    amount = LANE
-                rounded |= (amount | (1 << max(amount.bit_length() - PACKING_BITS, 0)) - 1) << shift
-                special |= 0 if name in ORDINARY else size & LANE << shift
-            self._last = free, size, FreeSpace(rounded, special, free == size)
-        return self._last[2]
+        return self._space(agent.free_size, agent.size)
+
+    def _new_space(self, free: Vector, size: Vector) -> FreeSpace:
+        rounded = special = 0
+        for name, shift in self._vectors.items():
+            # Disk says little about what else fits, and would make every agent unlike the others.
+            amount = LANE if name == "disk" and size >> shift & LANE else free >> shift & LANE
+            rounded |= (amount | (1 << max(amount.bit_length() - PACKING_BITS, 0)) - 1) << shift
+            special |= 0 if name in NOT_SPECIAL else size & LANE << shift
+        return FreeSpace(rounded, special, free == size)
 
     def with_room_for(self, need: Vector, score: Callable[[FreeSpace], Any]) -> Iterator[Agent | None]:
         """Yield the agents that have that much free, lowest score first, and None for other work that was done.
@@ -132,6 +133,11 @@ class RequestSet:
         if not requests:
             del self.by_client[request.client]
             self.mask ^= request.client.mask
+
+    def sort(self, client: Client) -> None:
+        """Put the client's requests in the order of its call."""
+        if len(requests := self.by_client.get(client, ())) > 1:
+            self.by_client[client] = dict.fromkeys(sorted(requests, key=_position))
 
     def __contains__(self, request: Request) -> bool:
         return request in self.by_client.get(request.client, ())

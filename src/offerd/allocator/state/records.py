@@ -266,6 +266,7 @@ class Client(Node):
     filters: dict["Filter", float] = field(default_factory=dict)  # state/filters.py: when each ends.
     unmatched: set[Agent] = field(default_factory=set)  # stages/eligible.py
     declined_at: float = -inf  # changes/activity.py
+    line_paused_until: float = -inf  # holds/keeping.py: until then, its holds do not wait in line.
     spread_tasks: dict[str, dict["Allocation", None]] = field(default_factory=dict)  # state/ledger.py: by request name.
 
 
@@ -332,7 +333,7 @@ class Request:
 
     # requests/reading.py, when the call is read
     client: Client
-    position: int  # Its place in the call.
+    encoded: bytes | None = None  # Its message, by which a later call's repetition of it is known.
     name: str | None
     slot: SlotSpec
     count: int = 1
@@ -340,7 +341,7 @@ class Request:
     constraints: Sequence[Constraint] = ()
     match_cost: int = 0  # The cost of checking one agent against its constraints and its client's.
     is_gang: bool = False  # All slots must come at once. The message calls this `together`.
-    is_minimum: bool = False  # It stands for the least that a framework takes in a plain offer, and only gets holds.
+    is_minimum: bool = False  # It stands for the smallest ordinary offer that its client takes, and only gets holds.
     distinct: Selector | None = None
     same: Selector | None = None
     spread: Selector | None = None
@@ -355,7 +356,8 @@ class Request:
     taken_values: set[str] = field(default_factory=set)  # The values of `distinct` that have a slot.
     same_value: str | None = None
 
-    # requests/matching.py, as it searches
+    # requests/matching.py
+    position: int = 0  # Its place in the latest call.
     since: float = 0.0  # When it, or the earlier request that it repeats, began to wait.
     replaced: bool = False  # A later call, or the loss of its role, has ended it.
     search: Iterator[Agent | None] | None = None
@@ -389,6 +391,12 @@ class Request:
     def answers(self) -> int:
         """How many times that many slots it still needs."""
         return min(self.missing, 1) if self.is_gang else self.missing
+
+    @property
+    def fits_anywhere(self) -> bool:
+        """Whether any agent will do that has one slot free."""
+        chooses = self.match_cost or self.agent_id is not None or {self.distinct, self.same, self.spread} != {None}
+        return self.is_uniform and not (chooses or self.is_gang or self.is_minimum)
 
     @property
     def most_per_agent(self) -> int:
@@ -490,6 +498,7 @@ class Hold:
     """What is kept for one slot of a waiting request, or for a whole gang.
 
     A hold that lacks quota has a `scope` and no agents. It keeps only quota, and only from the clients of that role.
+    One with neither waits *in line*: it keeps nobody out, and takes the place of a task of its size that ends.
     """
 
     # state/holds.py
@@ -515,6 +524,10 @@ class Hold:
     longest_open: Agent | None = None  # The agent that `open_until` comes from.
     review_at: float = inf
     survey_at: float = -inf
+
+    @property
+    def is_in_line(self) -> bool:
+        return not self.agents and self.scope is None
 
 
 @dataclass(slots=True)

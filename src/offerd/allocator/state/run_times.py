@@ -4,16 +4,18 @@ Each client and each role has two histories. One has the seconds that tasks with
 fraction of their limit that tasks with one used, so that limits which are always far too long still tell something.
 """
 
+from collections import deque
 from collections.abc import Mapping
 from math import inf
 
 import msgspec
 
-from offerd.allocator.constants import FIRST_GUESS_INTERVALS, USUAL_DEVIATIONS
+from offerd.allocator.constants import ENDS_REMEMBERED, FIRST_GUESS_INTERVALS, USUAL_DEVIATIONS
 from offerd.allocator.settings import AllocatorSettings
 from offerd.allocator.state.records import Allocation, Client, Request
 from offerd.allocator.state.structures.history import History
 from offerd.allocator.state.structures.timetable import CachedClock
+from offerd.allocator.state.structures.vectors import Vector
 from offerd.model.roles import lineage
 
 FEW_RUNS = 3  # With fewer of its own, a client is judged by its role's history.
@@ -36,6 +38,7 @@ class RunTimes:
     def __init__(self, settings: AllocatorSettings, time: CachedClock) -> None:
         self._settings, self._time = settings, time
         self.maximums: dict[str, float] = {}  # By role.
+        self._ended_sizes, self._ended_at = deque[Vector](maxlen=ENDS_REMEMBERED), deque[float](maxlen=ENDS_REMEMBERED)
 
     def set_maximums(self, maximums: Mapping[str, float | None]) -> None:
         for role, seconds in maximums.items():
@@ -49,9 +52,11 @@ class RunTimes:
 
     def started(self, allocation: Allocation, age: float, time_limit: float) -> None:
         maximum = self.maximum(allocation.client.role.name) if self.maximums else inf
-        allocation.started = started = self._time.now - age
-        allocation.time_limit = time_limit if time_limit < maximum else inf
-        allocation.ends_by = started + (time_limit if time_limit < maximum else maximum)
+        allocation.started = started = self._time.now - age if age else self._time.now  # Most tasks share these floats.
+        if time_limit < maximum:
+            allocation.time_limit, allocation.ends_by = time_limit, started + time_limit
+        elif maximum < inf:
+            allocation.ends_by = started + maximum
 
     def ended(self, allocation: Allocation) -> None:
         client, ran = allocation.client, self._time.now - allocation.started
@@ -60,6 +65,14 @@ class RunTimes:
         client.histories[has_limit].add(ran)
         (role := client.role).histories[has_limit].add(ran)
         role.usual_seconds = role.histories[has_limit].mean * (allocation.time_limit if has_limit else 1.0)
+        self._ended_sizes.append(allocation.size)
+        self._ended_at.append(self._time.now)
+
+    def ends_within(self, size: Vector, seconds: float) -> float:
+        """Return how many tasks of just this size should end in that time, if tasks go on ending as they have."""
+        if not (seconds and self._ended_at):
+            return 0.0
+        return self._ended_sizes.count(size) * seconds / max(self._time.now - self._ended_at[0], seconds)
 
     def remaining(self, allocation: Allocation) -> Remaining:
         now, limit = self._time.now, allocation.time_limit

@@ -76,7 +76,11 @@ class Vectors(dict[str, int]):
 
     def times(self, wanted: Vector, within: Vector) -> int:
         """Return how many times `wanted` fits. It must not be zero."""
-        return min([(within >> it & LANE) // amount for it in self.values() if (amount := wanted >> it & LANE)])
+        most = LANE
+        for shift in self.values():
+            if (amount := wanted >> shift & LANE) and (times := (within >> shift & LANE) // amount) < most:
+                most = times
+        return most
 
     def beyond(self, amount: Vector, mark: Vector) -> Vector:
         """Return how far `amount` exceeds `mark` in each lane, or zero where it does not."""

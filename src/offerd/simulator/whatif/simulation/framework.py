@@ -1,6 +1,7 @@
 """What both kinds of simulated framework share. They answer offers in no time, and know no rule of the allocator."""
 
 from abc import ABC, abstractmethod
+from operator import attrgetter
 
 from offerd.allocator import Acceptance, Offer
 from offerd.client.jobs.placement import take_or_borrow
@@ -13,6 +14,8 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 
 SHAPES_REMEMBERED = 8
+
+_placing = attrgetter("constraints", "gang", "one_per", "same", "terms.preemptible")
 
 
 class WorkloadFramework(ABC):
@@ -100,5 +103,4 @@ def fits(shape: Shape, quantities: Quantities) -> bool:
 
 def is_easier(shape: Shape, other: Shape) -> bool:
     """Whether `shape` could start wherever `other` could. That holds for equal shapes too."""
-    is_alike = shape[1:-1] == other[1:-1] and shape.terms.preemptible == other.terms.preemptible
-    return is_alike and fits(shape, dict(other.amounts))
+    return _placing(shape) == _placing(other) and fits(shape, dict(other.amounts))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
+from operator import itemgetter
 
 from offerd.allocator import Offer
 from offerd.model.errors import require
@@ -22,6 +23,7 @@ JOBS_IN_ORDER = 4  # This many jobs of a shape get a request each, to keep their
 class _OpenRequest:
     queue: ShapeQueue
     missing: int
+    message: pb.Request
     is_last: bool = False  # Once this is answered, the next jobs of its queue need requests of their own.
 
 
@@ -51,12 +53,7 @@ class RequestFramework(WorkloadFramework):
             return
         self._refill_window()
         self._stale, self._requests = False, self._new_requests()
-        messages = []
-        for name, request in self._requests.items():
-            messages.append(message := pb.Request())
-            message.CopyFrom(request_for(request.queue.shape).message)
-            message.name, message.count = name, request.missing
-        self.allocator.request(self.account, messages)
+        self.allocator.request(self.account, [request.message for request in self._requests.values()])
 
     def offered(self, offers: list[Offer]) -> None:
         gangs: dict[str, TaskRun] = {}
@@ -93,13 +90,23 @@ class RequestFramework(WorkloadFramework):
             queue.requested = 0
             if len(window) > 1 or queue.shape.gang or queue.shape.terms.spread:
                 for waiting, left in islice(queue.jobs.items(), depth):
-                    parts.append((waiting.serial, f"job {waiting.name}", _OpenRequest(queue, left)))
+                    parts.append((waiting.serial, name := f"job {waiting.name}", self._request(name, queue, left)))
                     queue.requested += left
             if rest := queue.tasks - queue.requested:
                 if queue.requested:
                     parts[-1][2].is_last = True
                 if not queue.shape.gang:
-                    parts.append((inf, f"jobs from {queue.name}", _OpenRequest(queue, min(rest, MAX_COUNT))))
-                    queue.requested += min(rest, MAX_COUNT)
-        parts.sort(key=lambda part: part[0])
+                    name, rest = f"jobs from {queue.name}", min(rest, MAX_COUNT)
+                    parts.append((inf, name, self._request(name, queue, rest)))
+                    queue.requested += rest
+        parts.sort(key=itemgetter(0))
         return {name: request for _, name, request in parts[:MAX_REQUESTS]}
+
+    def _request(self, name: str, queue: ShapeQueue, count: int) -> _OpenRequest:
+        if (request := self._requests.get(name)) is None or request.queue is not queue:
+            request = _OpenRequest(queue, count, pb.Request())
+            request.message.CopyFrom(request_for(queue.shape).message)
+            request.message.name = name
+        request.missing = request.message.count = count
+        request.is_last = False
+        return request
