@@ -5,8 +5,9 @@ import asyncio
 import pytest
 from yarl import URL
 
+from offerd import Operator
 from offerd.client.connection.http import Http
-from offerd.model.errors import InvalidError, UnavailableError
+from offerd.model.errors import InvalidError, UnavailableError, UnsupportedError
 
 OK = b"HTTP/1.1 200 OK\r\n"
 
@@ -107,3 +108,23 @@ def test_a_pipeline_returns_what_was_refused_or_not_answered(answer, left):
             return await http.pipeline(url, [b"a", b"b", b"c"], {})
 
     assert asyncio.run(run()) == left
+
+
+def test_what_an_older_master_would_drop_in_silence_is_refused():
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b'HTTP/1.0 200 OK\r\n\r\n{"offerd_version": "0.1.0"}')
+        writer.close()
+
+    async def run():
+        async with (
+            await asyncio.start_server(serve, "127.0.0.1", 0) as server,
+            Operator(f"127.0.0.1:{server.sockets[0].getsockname()[1]}") as operator,
+        ):
+            await operator.require_kill()
+            with pytest.raises(
+                UnsupportedError, match=r"is offerd 0\.1\.0, .* has no maximum run times"
+            ):
+                await operator.update_quota("web", max_run_time=60)
+
+    asyncio.run(run())

@@ -30,7 +30,8 @@ class MasterConnection:
         self.leader = Leader(master, login)
         self.login = self.leader.login
         self.http = Http("master", self.login)
-        self._is_offerd: dict[URL, bool] = {}  # By URL, since masters differ during a migration from Mesos.
+        # Each master's version of offerd, which is empty for Mesos. They differ during a migration or an upgrade.
+        self._versions: dict[URL, str] = {}
 
     async def __aenter__(self) -> Self:
         await self.leader.__aenter__()
@@ -67,7 +68,7 @@ class MasterConnection:
 
     async def is_offerd(self) -> bool:
         """Whether the master is offerd, not Mesos."""
-        return await self.ask_any(self._check_version)
+        return bool(await self.ask_any(self._version_at))
 
     async def ask_any(self, read: Callable[[URL], Awaitable[T]]) -> T:
         """Read from the master. If it does not answer, the others in config.toml are tried."""
@@ -90,9 +91,9 @@ class MasterConnection:
 
         return await self.leader.run_while_leading(ask_or_pass_over)
 
-    async def _check_version(self, url: URL) -> bool:
+    async def _version_at(self, url: URL) -> str:
         """Even a busy master answers this at once, so the timeout is short."""
-        if url not in self._is_offerd:
+        if url not in self._versions:
             try:
                 async with asyncio.timeout(VERSION_SECONDS):
                     version = await self.get("/version")
@@ -100,8 +101,8 @@ class MasterConnection:
                 raise UnreachableError.of("master", url, "it does not answer") from None
             if version.get("offerd_daemon") == "agent":
                 raise InvalidError(f"{url.authority} is an agent. Give the master's address, whose usual port is 5050.")
-            self._is_offerd[url] = "offerd_version" in version
-        return self._is_offerd[url]
+            self._versions[url] = str(version.get("offerd_version", ""))
+        return self._versions[url]
 
     async def _api(self) -> URL:
         await self.is_offerd()  # Refuses an agent, which would run its own call of the same number.
@@ -115,11 +116,12 @@ class MasterConnection:
             )
         return await self.http.fetch(url, body, headers)
 
-    async def require_offerd(self, limitation: str) -> None:
-        if not await self.is_offerd():
-            raise UnsupportedError(
-                f"The master at {(await self.leader.url()).authority} is Apache Mesos, which {limitation}"
-            )
+    async def require_offerd(self, limitation: str, *, is_in_0_1: bool = False) -> None:
+        """Refuse Mesos, and offerd 0.1 unless the feature `is_in_0_1`. `limitation` says what they cannot do."""
+        version = await self.ask_any(self._version_at)
+        if not version or (version.startswith("0.1.") and not is_in_0_1):
+            system = f"offerd {version}, which until you upgrade it" if version else "Apache Mesos, which"
+            raise UnsupportedError(f"The master at {(await self.leader.url()).authority} is {system} {limitation}")
 
 
 def decode_answer(url: URL, body: bytes, kind: type[T]) -> T:

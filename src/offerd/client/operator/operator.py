@@ -34,7 +34,7 @@ class Operator(RoleCalls, MaintenanceCalls, UserCalls):
 
     async def why(self, name: str) -> dict[str, Any]:
         """What stands between a framework or role, given by name or ID, and an offer."""
-        await self.require_offerd("cannot say why.")
+        await self.require_offerd("cannot say why.", is_in_0_1=True)
         return await self.get("/offerd/why", name=name)
 
     def events(self, *, patience: float = 60) -> "AsyncGenerator[ClusterEvent]":
@@ -50,7 +50,8 @@ class Operator(RoleCalls, MaintenanceCalls, UserCalls):
         await self.http.fetch(await self.leader.url() / "offerd/kill", urlencode(form).encode(), _FORM)
 
     async def require_kill(self) -> None:
-        await self.require_offerd("lets only its framework kill a task. Ask the framework, or tear it down.")
+        limitation = "lets only its framework kill a task. Ask the framework, or tear it down."
+        await self.require_offerd(limitation, is_in_0_1=True)
 
     async def teardown(self, framework_id: str) -> None:
         """End the framework and all its tasks, for good."""

@@ -28,7 +28,7 @@ from offerd.client.scheduler.recovery import find_tasks, forget_id, read_id, wri
 from offerd.client.scheduler.subscription import FrameworkError, Subscription
 from offerd.client.scheduler.tracker import TaskTracker
 from offerd.client.scheduler.uploads import UploadKeeper
-from offerd.model.errors import ConflictError, InvalidError, NotFoundError, OfferdError, UnavailableError
+from offerd.model.errors import ConflictError, InvalidError, OfferdError, UnavailableError, UnsupportedError
 from offerd.model.roles import DEFAULT_ROLE, validate_role
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call, Event
@@ -130,7 +130,7 @@ class Scheduler:
             self.login = self.operator.login
             if self.login.config.principal:
                 self._info.principal = self.login.config.principal
-                if self._has_default_role and self.on_offerd:
+                if self._has_default_role:
                     await self._take_default_role()
             self._sandboxes = await stack.enter_async_context(Sandboxes(self.operator))
             http = self.operator.http  # Its open connection spares the master a TLS handshake.
@@ -252,7 +252,7 @@ class Scheduler:
             raise self._failure
 
     async def _take_default_role(self) -> None:
-        with contextlib.suppress(NotFoundError):  # A master of offerd 0.1.0 has no users.
+        with contextlib.suppress(UnsupportedError):  # A master of Mesos, or of offerd 0.1, has no users.
             self.role = (await self.operator.whoami()).default_role
             self._info.roles[:] = self.roles = (self.role,)
 

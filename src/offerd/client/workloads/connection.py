@@ -68,7 +68,7 @@ class JobsConnection(Operator):
                 return await call()
             except UnavailableError as error:
                 since = since or time.monotonic()
-                is_wrong_address = isinstance(error, UnreachableError) and not self._is_offerd
+                is_wrong_address = isinstance(error, UnreachableError) and not self._versions
                 if is_wrong_address or (lasted := time.monotonic() - since) >= patience:
                     raise
                 if lasted > QUIET_SECONDS and not self._has_warned:
