@@ -15,7 +15,7 @@ else:
 
         if name != "__all__" and name not in offerd.client.__all__:
             raise AttributeError(f"module 'offerd' has no attribute {name!r}", name=name)
-        return getattr(offerd.client, name)
+        return globals().setdefault(name, getattr(offerd.client, name))
 
     def __dir__():
-        return [*globals(), *__getattr__("__all__")]
+        return list({*globals(), *__getattr__("__all__")})

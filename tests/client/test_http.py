@@ -122,9 +122,7 @@ def test_what_an_older_master_would_drop_in_silence_is_refused():
             Operator(f"127.0.0.1:{server.sockets[0].getsockname()[1]}") as operator,
         ):
             await operator.require_kill()
-            with pytest.raises(
-                UnsupportedError, match=r"is offerd 0\.1\.0, .* has no maximum run times"
-            ):
+            with pytest.raises(UnsupportedError, match=r"is offerd 0\.1\.0, .* has no maximum run times"):
                 await operator.update_quota("web", max_run_time=60)
 
     asyncio.run(run())

@@ -28,6 +28,7 @@ from offerd.client.uploads.upload import Upload
 from offerd.model import uploads
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import NANOSECONDS
+from offerd.model.tasks import WORKDIR_VARIABLE
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.sizes import MAX_TASK_CALL_BYTES
 
@@ -318,7 +319,7 @@ class Command:
                 mappings.add(host_port=it.host_port, container_port=it.container_port, protocol=it.protocol)
         variables = {**variables, "OFFERD_SET_USER": "1"}  # Asks the agent for HOME and USER.
         if workdir := self._in_upload(self.workdir):
-            variables["OFFERD_WORKDIR"] = workdir
+            variables[WORKDIR_VARIABLE] = workdir
         if self.uploads:
             variables |= {name: it.digest for name, it in self.uploads.items()}
             if self.python and self.requirements:

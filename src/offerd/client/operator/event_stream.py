@@ -12,8 +12,9 @@ from offerd.client.operator.state_records import StateRecords
 from offerd.model.errors import NotFoundError, UnavailableError
 from offerd.model.listings.from_messages import status_record
 from offerd.model.tasks import TASK_STATE_NAMES
-from offerd.wire import codec, recordio
+from offerd.wire import recordio
 from offerd.wire.proto.master_pb2 import Call, Event
+from offerd.wire.text import mend_text
 
 RETRY_SECONDS = 0.5
 
@@ -43,7 +44,7 @@ async def _messages(master: MasterConnection) -> AsyncGenerator[Event]:
         decoder = recordio.Decoder()
         async for data in response.chunks():
             for event in map(Event.FromString, decoder.feed(data)):
-                yield codec.mend_text(event)
+                yield mend_text(event)
     raise UnavailableError(f"The master at {url.authority} closed the connection.")
 
 

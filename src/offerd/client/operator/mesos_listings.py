@@ -10,15 +10,16 @@ from offerd.model.identifiers import natural_key
 from offerd.model.listings.query import AGENT_STATE_WORDS, FRAMEWORK_STATE_WORDS, TASK_STATE_WORDS, Query, depth_first
 from offerd.model.listings.records import AgentDetail, Amounts, FrameworkDetail, RoleRecord, TaskDetail
 from offerd.model.tasks import TASK_STATE_NAMES
-from offerd.wire import codec, ids
+from offerd.wire import ids
 from offerd.wire.proto.master_pb2 import Call
+from offerd.wire.text import mend_text
 
 T = TypeVar("T")
 
 
 async def read(master: MasterConnection, name: str, fields: Mapping[str, str | int]) -> object:
     query = Query.of({key: str(value) for key, value in fields.items()})
-    state = codec.mend_text((await master.call(Call(type=Call.GET_STATE))).get_state)
+    state = mend_text((await master.call(Call(type=Call.GET_STATE))).get_state)
     if not state.HasField("get_agents"):  # An agent answers the same call.
         raise NotFoundError(f"The state of {(await master.leader.url()).authority} has no list of agents")
     records = StateRecords(state, master.login.scheme)

@@ -7,10 +7,10 @@ from typing import TypeVar
 import msgspec
 from yarl import URL
 
-from offerd.client.connection.http import JSON, UnreachableError
+from offerd.client.connection.http import JSON
 from offerd.client.connection.master import MasterConnection, decode_answer
 from offerd.client.uploads.upload import Upload
-from offerd.model.errors import ConflictError, NotFoundError, UnsupportedError
+from offerd.model.errors import ConflictError
 from offerd.model.uploads import PIECE_BYTES, Keep, Kept, Received
 
 log = logging.getLogger(__name__)
@@ -49,17 +49,8 @@ async def _send(master: MasterConnection, upload: Upload) -> None:
 async def _post(
     master: MasterConnection, kind: type[T], name: str, body: bytes, headers: dict[str, str], **query: str | int
 ) -> T:
-    async def ask(leader: URL) -> None:
+    async def ask(leader: URL) -> T:
         url = leader.with_path(f"/offerd/uploads/{name}").with_query(query)
-        try:
-            answers.append(decode_answer(url, await master.http.fetch(url, body, headers), kind))
-        except UnreachableError:
-            master.leader.pass_over(leader)
-            raise
+        return decode_answer(url, await master.http.fetch(url, body, headers), kind)
 
-    answers: list[T] = []
-    try:
-        await master.leader.run_while_leading(ask)
-    except NotFoundError:
-        raise UnsupportedError("The master is of a version of offerd that takes no uploads. Upgrade it.") from None
-    return answers[0]
+    return await master.ask_leader(ask)

@@ -22,9 +22,9 @@ from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.master.flags import MasterFlags
 from offerd.model.errors import ForbiddenError, OfferdError
 from offerd.model.services import address_of
-from offerd.wire.codec import mend_text
 from offerd.wire.proto import agent_pb2, master_pb2
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.text import mend_text
 
 PLACES_SHOWN = 3
 _GET_EXECUTORS = agent_pb2.Call(type=agent_pb2.Call.GET_EXECUTORS).SerializeToString()
