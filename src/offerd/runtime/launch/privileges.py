@@ -1,7 +1,7 @@
 """What a container may do: its user, its capabilities, its devices, its system calls and its namespaces.
 
 A task of root could do anything without a container, so it gets whatever it asks for. A task of another user gets more
-than that user has only by the operator's leave.
+than that user has only with the operator's permission.
 """
 
 import os
@@ -59,11 +59,11 @@ class Privileges:
     def confinement(self, user: str | None, *, has_image: bool, has_network: bool) -> Confinement:
         parameters = self._parameters
         if parameters.is_privileged:
-            self._require_leave("a privileged container")
+            self._require_permission("a privileged container")
         if self._is_unconfined and (has_image or self._settings.seccomp_profile):
-            self._require_leave("a container without a seccomp filter")
+            self._require_permission("a container without a seccomp filter")
         if parameters.sysctls and user is None:  # runc takes only those of the container's own namespaces.
-            self._require_leave("the parameter sysctl")
+            self._require_permission("the parameter sysctl")
         bounding, effective = self._capabilities(has_image=has_image, has_network=has_network)
         # A user could become root by bringing an image with a set-user-ID program, or by taking from one of the host's
         # the capability that it needs to give up root.
@@ -115,16 +115,16 @@ class Privileges:
         """A task may raise its other rlimits, since its cgroup still bounds it. A priority takes CPU from all."""
         for kind, _, hard in self._rlimits:
             if kind in (resource.RLIMIT_RTPRIO, resource.RLIMIT_NICE) and _exceeds_agents(kind, hard):
-                self._require_leave(f"a higher limit {RLIMIT_NAMES[kind].lower()}")
+                self._require_permission(f"a higher limit {RLIMIT_NAMES[kind].lower()}")
 
     def require_host_namespace(self, kind: str) -> None:
         settings = self._settings
         if settings.forbids_host_pids if kind == "pid" else settings.forbids_host_ipc:
             raise HostError(f"this agent runs with --disallow_sharing_agent_{kind}_namespace")
         if self._is_docker:  # Any other container runs as the task's user, who has the host's namespaces anyway.
-            self._require_leave(f"the host's {kind.upper()} namespace")
+            self._require_permission(f"the host's {kind.upper()} namespace")
 
-    def _require_leave(self, subject: str, flag: str = "") -> None:
+    def _require_permission(self, subject: str, flag: str = "") -> None:
         if not self._is_trusted:
             flags = " or ".join(filter(None, [flag, "--allow_privileged"]))
             raise HostError(f"{subject} is only for tasks of root, unless the agent allows it with {flags}")
@@ -144,7 +144,7 @@ class Privileges:
         if allowed is not None and (beyond := frozenset().union(effective or (), bounding or ()) - allowed):
             raise HostError(f"the agent's --bounding_capabilities lack {_listed(beyond)}")
         if allowed is None and (added := effective or (bounding or usual) - usual):
-            self._require_leave(f"the capability {_listed(added)}", "--bounding_capabilities")
+            self._require_permission(f"the capability {_listed(added)}", "--bounding_capabilities")
         effective = self._settings.effective_capabilities if effective is None else effective
         bounding = next(it for it in (bounding, allowed, effective, usual) if it is not None)
         if effective and not effective <= bounding:
@@ -159,7 +159,7 @@ class Privileges:
             return _of_agent()
         added = _of_agent() - dropped if "ALL" in added else _available(added)
         if beyond := added - usual - (self._settings.bounding_capabilities or set()):
-            self._require_leave(f"the capability {_listed(beyond)}", "--bounding_capabilities")
+            self._require_permission(f"the capability {_listed(beyond)}", "--bounding_capabilities")
         return added if "ALL" in dropped else added | (usual & _of_agent()) - dropped
 
     def _asked(self, field: str) -> frozenset[str] | None:
@@ -174,7 +174,7 @@ class Privileges:
         """The path is resolved here, so that no link can be swapped between the check and the use."""
         path, needed = os.path.realpath(device.source), set(device.access) - {"m"}
         if not any(os.path.realpath(it.source) == path and needed <= set(it.access) for it in self._allowed_devices()):
-            self._require_leave(f"the device {device.source}", "--allowed_devices")
+            self._require_permission(f"the device {device.source}", "--allowed_devices")
         return Device(path, device.target, device.access)
 
 

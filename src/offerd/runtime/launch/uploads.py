@@ -80,6 +80,3 @@ def environments_in(settings: RuntimeSettings) -> Path:
 
 def _name_for(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
-
-
-wishes_of = wanted_uploads
