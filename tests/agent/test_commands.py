@@ -207,3 +207,15 @@ def test_task_of_a_series_starts_only_behind_one_that_has_the_slot_or_has_left_i
     waits_for = [command.runs_after for _, command in world.machine.launches[1:]]
     assert waits_for == [world.key("first") if earlier == "runs" else ""] * starts
     assert any(it.has_missed_turn for it in world.statuses()) != starts
+
+
+@pytest.mark.parametrize(
+    ("code", "ended_by_itself", "state"),
+    [(0, True, pb.TASK_FINISHED), (3, True, pb.TASK_FAILED), (0, False, pb.TASK_KILLED)],
+)
+def test_kill_that_comes_after_the_exit_leaves_the_outcome(world, code, ended_by_itself, state):
+    world.run()
+    world.kill(cause={"message": "it was preempted"})
+    world.end(status=code << 8, ended_by_itself=ended_by_itself)
+    last = world.statuses()[-1]
+    assert (last.state, "preempted" in last.message) == (state, not ended_by_itself)

@@ -151,6 +151,7 @@ def test_start_of_a_brief_process_is_not_reported_by_itself(machine):
     machine.host.launch(machine.runs[key][0], dataclasses.replace(shell("true"), report_delay=60))
     report = machine.until(lambda: machine.reports.get(key))
     assert (report.running, report.status, report.pid > 0, report.seconds > 0) == (False, 0, True, True)
+    assert report.ended_by_itself
 
 
 @pytest.mark.parametrize("mishap", ["none", "child dies", "supervisor dies", "agent dies"])
@@ -180,7 +181,7 @@ def test_signal_does_not_wait_for_the_report_of_the_start(machine):
     machine.line(key)
     machine.host.signal(key, signal.SIGTERM)
     machine.until(lambda: key in machine.reports)
-    assert machine.ended(key).status == signal.SIGTERM
+    assert (machine.ended(key).status, machine.ended(key).ended_by_itself) == (signal.SIGTERM, False)
 
 
 def test_program_that_is_not_found_is_named_although_its_start_is_reported_late(machine):

@@ -47,6 +47,7 @@ def test_journal_keeps_the_keys_of_version_2():
     record |= {"parent": "p", "marker": "/sandbox", "survives": 9, "notes": {}, "cgroup": "p/k", "logs": None}
     record |= {"leader": 7, "birth": "boot/1", "leader_status": 0, "uses_runc": True, "last_signal": 15}
     record |= {"stop_signal": 3, "peak_memory": 4096, "is_dropped": False, "seconds": 0.5, "pipes": "j"}
+    record |= {"ended_by_itself": False}
     process = restore(record)
     assert (process.cgroup, process.uses_runc, process.last_signal) == ("p/k", True, 15)
     assert process.record() == record

@@ -74,6 +74,7 @@ class ProcessReport:
     error: str = ""  # Why it did not start, has no status, or was stopped.
     limitation: str = ""  # "mem", "disk" or "pids", if it was ended for using too much of that. `error` says how much.
     is_dropped: bool = False  # The order to start it never reached the supervisor, or its turn did not come.
+    ended_by_itself: bool = False  # It exited before the supervisor was asked to signal it.
     image_digest: str = ""
     peak_memory: int = 0  # In bytes, once it has ended. Zero if that is not known.
     seconds: float = 0  # From its turn until its end. Zero if that is not known.

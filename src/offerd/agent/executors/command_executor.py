@@ -99,6 +99,8 @@ def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
         # A command that has ended already is still reported as TASK_RUNNING first, unless it may skip states.
         if report.running or _is_in(executor, pb.TASK_STARTING):
             _on_started(agent, executor)
+    if report.ended_by_itself:
+        _forget_kill(executor)
     if report.running:
         if executor.checks and executor.pid and not executor.checkers and not executor.termination:
             checks.start(agent, executor, on_unhealthy=partial(stop, agent, executor, executor.kill_grace))
@@ -110,6 +112,13 @@ def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
         _finish(agent, executor, terminations.without_status(report), report)
     else:
         _finish(agent, executor, _termination(executor, report.status, report.error), report, as_executor=True)
+
+
+def _forget_kill(executor: Executor) -> None:
+    """A kill that came after the command's exit must not hide that outcome, or its framework might run it again."""
+    executor.termination = None
+    for task in executor.tasks.values():
+        task.cause = None
 
 
 def _finish(

@@ -12,7 +12,8 @@
                  NUMBER                                     so many more requests have been carried out
 
 A REPORT is {"key", "pid", "running", "cgroup", "status", "error", "limitation", "peak_memory", "seconds",
-"is_dropped"}, where `status` is a wait status. An ended process is reported to every new agent until one says `forget`.
+"is_dropped", "ended_by_itself"}, where `status` is a wait status. An ended process is reported to every new agent until
+one says `forget`.
 An upgraded agent meets the supervisor of the older release, so a change to these messages, to the names of the fields
 below or to the journal needs a new VERSION. Only a key that is added to `CgroupLimits` needs none.
 """

@@ -53,7 +53,7 @@ TRANSITIONS: dict[tuple[Stage, Step], Stage] = {
 }
 
 # These attributes are keys of reports and of the journal too, so their names change only with `protocol.VERSION`.
-_OUTCOME = ("pid", "status", "error", "limitation", "peak_memory", "seconds", "is_dropped")
+_OUTCOME = ("pid", "status", "error", "limitation", "peak_memory", "seconds", "is_dropped", "ended_by_itself")
 _RECORDED = (
     *_OUTCOME,
     *("parent", "marker", "survives", "notes", "cgroup", "pipes", "logs"),
@@ -92,6 +92,7 @@ class SupervisedProcess:
         self.is_early = False  # Its child is made ahead of its turn, and that turn has not come yet.
         self.is_launched = True  # False from `prepare` until `launch`. Meanwhile it is neither recorded nor reported.
         self.is_dropped = False  # Its turn did not come.
+        self.ended_by_itself = False  # Its program exited before any signal was requested for it.
         self.status: int | None = None
         self.error = self.limitation = ""
         self.began_at = self.seconds = 0.0  # When its turn came, and how long it took from then. Zero if not known.

@@ -458,6 +458,7 @@ class ProcessTable:
             self._clear(process)
         elif process.stage is Stage.RUNNING:
             process.advance(Step.EXIT)
+            process.ended_by_itself = status is not None and not process.last_signal
             process.status = signal.SIGTERM if process.is_suspended and status == signal.SIGKILL else status
             if status is None:
                 process.error = process.error or "its supervisor died, and how it ended cannot be known"
