@@ -12,7 +12,7 @@ import pytest
 from harness import messages as m
 from offerd.agent.host import HostError
 from offerd.runtime.launch.container_info import check_supported
-from offerd.runtime.launch.privileges import check_leave
+from offerd.runtime.launch.privileges import check_permission
 from offerd.runtime.launch.runc_plans import INIT_PROGRAMS
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -122,7 +122,7 @@ def test_other_user_gets_no_more_without_the_operators_leave(machine, start, ima
         command = vouched(shell("true", container=given(image, parameter)))
         assert "--allow_privileged" in machine.refusal(command, user="nobody")
         with pytest.raises(HostError, match="--allow_privileged"):
-            check_leave(machine.host._settings, command.container)
+            check_permission(machine.host._settings, command.container)
     ambient = {"linux_info": {"effective_capabilities": {"capabilities": ["NET_BIND_SERVICE"]}}}
     assert "--bounding_capabilities" in machine.refusal(shell("true", container=ambient), user="nobody")
     unconfined = mesos(image, container={"linux_info": {"seccomp": {"unconfined": True}}})

@@ -178,7 +178,7 @@ class Privileges:
         return Device(path, device.target, device.access)
 
 
-def check_leave(settings: RuntimeSettings, info: pb.ContainerInfo) -> None:
+def check_permission(settings: RuntimeSettings, info: pb.ContainerInfo) -> None:
     """Raise the `HostError` that a task of another user than root would fail with, for the privileges it asks for."""
     parameters = docker_parameters.read(info.docker)
     privileges = Privileges(settings, info, parameters, _ANY_USER)

@@ -19,7 +19,7 @@ from offerd.model.errors import OfferdError
 from offerd.model.resources.decoding import from_messages
 from offerd.runtime.launch import docker_parameters
 from offerd.runtime.launch.container_info import check_supported
-from offerd.runtime.launch.privileges import check_leave
+from offerd.runtime.launch.privileges import check_permission
 from offerd.runtime.network.configs import BUILT_IN_NAMES
 from offerd.runtime.network.options import check_ports, networks_of
 from offerd.runtime.provisioner.fetcher.sources import is_built_in, shown
@@ -119,7 +119,7 @@ def _of_container(container: pb.ContainerInfo, user: str, agent: AgentFlags | No
     if user != "root":
         # The agent's folders are not on this machine. Of an agent that was not read, the defaults are assumed.
         flags = replace(agent or _DEFAULTS, network_cni_config_dir=None, default_container_dns=None)
-        yield from _refusals(partial(check_leave, runtime_settings(flags, 0), container))
+        yield from _refusals(partial(check_permission, runtime_settings(flags, 0), container))
         has_host_path = any((it.host_path or it.source.host_path.path).startswith("/") for it in volumes)
         if container.type == pb.ContainerInfo.DOCKER and has_host_path and not flags.allow_privileged:
             yield Verdict.DIFFERS, f"it mounts a path of the host, so it runs as {user} and not as its image's user"
