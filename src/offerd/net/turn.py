@@ -10,6 +10,8 @@ from collections.abc import Callable
 
 import structlog
 
+from offerd.wire.steps import Job, Slice
+
 MAX_BACKLOG_BYTES = 128 << 20
 STALL_SECONDS = 2.0
 BUSY_TURN_SECONDS = 0.001
@@ -163,16 +165,17 @@ class WorkQueue:
             asyncio.get_running_loop().call_soon(self._work)
 
     def _work(self) -> None:
-        waiting, deadline = self._waiting, time.monotonic() + QUEUE_SECONDS_PER_TURN
         try:
-            while waiting:
-                waiting.popleft()()
-                if time.monotonic() > deadline:
-                    break
+            Slice(time.monotonic, QUEUE_SECONDS_PER_TURN).run(self._callbacks())
         finally:
-            self._is_due = bool(waiting)
-            if waiting:
+            self._is_due = bool(self._waiting)
+            if self._waiting:
                 asyncio.get_running_loop().call_soon(self._work)
+
+    def _callbacks(self) -> Job:
+        while self._waiting:
+            self._waiting.popleft()()
+            yield None
 
 
 class DeferredFlush:

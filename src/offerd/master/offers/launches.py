@@ -212,9 +212,7 @@ class Launcher(AcceptContext):
             max_completion_time=info.max_completion_time or None,
         )
         listing = TaskListing(record.SerializeToString(), interned_users[user or b""])
-        return Task(
-            task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, history=b"", status_count=0
-        )
+        return Task(task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, status_count=0)
 
     def _add(self, task: Task, claim: Claim, time_limit: float) -> None:
         try:

@@ -259,7 +259,6 @@ class Task(msgspec.Struct, eq=False):
     # The update on its way to the framework. It is behind `state` while earlier ones wait to be acknowledged.
     update_state: TaskState | None = None
     update_uuid: bytes = b""  # Needed only if that update is terminal: its acknowledgement completes the task.
-    history: bytes | None = None
     status_count: int | None = None  # In its listing. None for a reported task, until its next update.
     listed_state: TaskState | None = None  # Of the last of those statuses.
     accepted_at: float | None = None  # By the monotonic clock, until it runs. None if an earlier master launched it.

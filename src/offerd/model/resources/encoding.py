@@ -8,13 +8,13 @@ from typing import Any
 from offerd.model.resources.algebra import UNIT, Amount, Members, Resources
 from offerd.model.resources.kinds import Kind
 from offerd.model.resources.ranges import Ranges
-from offerd.wire.cache import BoundedCache
+from offerd.wire.cache import BoundedCache, no_size
 from offerd.wire.framing import field, varint
 from offerd.wire.proto import mesos_pb2 as pb
 
 MANY_SPANS = 2000  # More would only push each other out of the cache.
 
-_RANGES = pb.Resource.RANGES_FIELD_NUMBER
+_RANGES, _RANGE = pb.Resource.RANGES_FIELD_NUMBER, pb.Value.Ranges.RANGE_FIELD_NUMBER
 _BEGIN, _END = (it.SerializePartialToString()[:-1] for it in (pb.Value.Range(begin=0), pb.Value.Range(end=0)))
 _SCALAR_HEAD = pb.Resource(scalar=pb.Value.Scalar(value=0)).SerializePartialToString()[: -struct.calcsize("d")]
 _pack_scalar = struct.Struct(f"<{len(_SCALAR_HEAD)}sd").pack
@@ -70,9 +70,10 @@ def _encode_members(members: Members) -> bytes:
 
 
 def _encode_span(edges: tuple[int, int]) -> bytes:
-    return field(pb.Value.Ranges.RANGE_FIELD_NUMBER, b"".join((_BEGIN, varint(edges[0]), _END, varint(edges[1] - 1))))
+    return field(_RANGE, b"".join((_BEGIN, _varints[edges[0]], _END, _varints[edges[1] - 1])))
 
 
+_varints = BoundedCache(varint, size=no_size)  # There are far fewer ports than spans between two of them.
 _spans = BoundedCache(_encode_span, budget=2 << 20)
 
 
