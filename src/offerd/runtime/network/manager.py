@@ -195,6 +195,8 @@ class Networks:
     async def _detach(self, network: ContainerNetwork, attachment: "asyncio.Task[None] | None") -> None:
         if attachment:
             await attachment
+        async with self._turn_for("attach", network):  # Tasks wait for attachments, so those that are queued go first.
+            pass
         try:
             async with self._turn_for("detach", network):
                 await self._in_thread(attachments.detach, network.directory)
