@@ -76,6 +76,22 @@ def test_a_new_master_charges_for_the_time_without_one(core, loss):
     assert cpu_seconds(core, "framework") == near(expected | {"stays": 121, "late": 21})
 
 
+def test_alike_tasks_are_each_charged_from_their_own_start_and_until_their_own_end(core):
+    scheduler, agent = Scheduler(core, failover_timeout=1e6), Agent(core)
+    run(run(agent, scheduler, "a"), scheduler, "b").returns()
+    core.wait(61)  # Just after a reading.
+    core.restart()
+    for task_id, cpus, seconds in (("c", 1, 0.25), ("d", 1, 5.75), ("larger", 2, 4), ("e", 1, 10)):
+        run(agent, scheduler, task_id, cpus)
+        core.wait(seconds)
+    agent.returns()
+    so_far = 2 * 81 + 20 + 19.75 + 2 * 14 + 10
+    assert cpu_seconds(core) == near({"": so_far}, margin=1.5)
+    agent.update("b", "TASK_FINISHED")
+    core.wait(10)
+    assert cpu_seconds(core) == near({"": so_far + 6 * 10}, margin=2)
+
+
 def test_an_executor_is_charged_for_too(core):
     info = Scheduler(core, failover_timeout=1e6).info
     executor = pb.ExecutorInfo(executor_id={"value": "e"}, framework_id=info.id, resources=[scalar("cpus", 3)])

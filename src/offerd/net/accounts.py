@@ -18,15 +18,21 @@ Callback: TypeAlias = Callable[[], object]
 class CallerAccount:
     """The share of one caller, which is a remote address or a user of this machine."""
 
-    __slots__ = ("__weakref__", "_next_reads", "_queue", "_reads", "is_trusted", "spent", "subscribing")
+    __slots__ = ("__weakref__", "_next_reads", "_queue", "_reads", "_subscribing", "is_trusted", "spent")
 
     def __init__(self, is_trusted: bool = False) -> None:
         self.is_trusted = is_trusted
         self.spent = 0.0  # Seconds used of this slice. Past `SLICE_SECONDS`, work goes through `defer`.
-        self.subscribing = asyncio.Lock()  # A subscriber's first event is a copy of the whole state.
+        self._subscribing: asyncio.Lock | None = None
         self._queue: deque[Callback] | None = None
         self._reads = 0
         self._next_reads: list[asyncio.Future[None]] = []
+
+    @property
+    def subscribing(self) -> asyncio.Lock:
+        """A caller opens one event stream at a time, since the first event is a copy of the whole state."""
+        self._subscribing = self._subscribing or asyncio.Lock()
+        return self._subscribing
 
     @property
     def has_reads_waiting(self) -> bool:
@@ -119,7 +125,8 @@ class SharedPool:
 
     def take(self, account: CallerAccount, holder: Hashable, drop: Callback, size: int = 1) -> bool:
         """Make `holder` hold `size` in all, and return whether there was room. `drop` is called if it is evicted."""
-        self.release(account, holder)
+        if account in self._holders:
+            self.release(account, holder)
         if has_room := self.used + size <= self.capacity or self.make_room(account, size):
             self.hold(account, holder, drop, size)
         return has_room

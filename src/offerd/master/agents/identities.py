@@ -20,9 +20,11 @@ def check_identity(master: Master, report: AgentReport) -> None:
             f"Agent {ids.text(report.id)} belongs to '{owner.principal}'. "
             "Start the agent with that identity's --security_dir, or with an empty --work_dir"
         )
+    if identity is None:
+        return
     hostname = report.info.hostname.lower()
     namesake = master.evaluator.user(AGENT_PREFIX + hostname)
-    if identity and namesake and namesake.name != identity and hostname != "localhost":
+    if namesake and namesake.name != identity and hostname != "localhost":
         raise ForbiddenError(f"The hostname {hostname} belongs to '{namesake.name}'. Give another --hostname")
 
 

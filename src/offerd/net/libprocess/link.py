@@ -32,6 +32,11 @@ log = structlog.get_logger()
 class Link(asyncio.Protocol):
     """An outbound connection. What is written before it opens waits, and the peer's refusals are logged."""
 
+    __slots__ = (
+        "__weakref__", "_account", "_closed", "_last_refusal", "_limits", "_on_answers", "_on_lost", "_on_open",
+        "_opening", "_own_ip", "_tls", "_transport", "address", "outbox", "pids", "waiting", "watchers",
+    )  # fmt: skip
+
     def __init__(
         self,
         turn: Turn,
@@ -53,7 +58,6 @@ class Link(asyncio.Protocol):
         self._closed = False
         self._account: CallerAccount | None = None
         self._last_refusal = b""
-        self._host, _, self._port = address.rpartition(":")
         self._opening: asyncio.Task[None] | None = turn.loop.create_task(self._connect(turn.loop))
 
     @property
@@ -109,31 +113,26 @@ class Link(asyncio.Protocol):
 
     async def _dial(self) -> socket.socket:
         """Connect from the address in this daemon's pid if possible, since the peer checks that the two match."""
+        host, _, port = self.address.rpartition(":")
         link = cast(socket.socket, socket.SocketType(socket.AF_INET, _STREAM))  # `socket.socket` costs double.
         try:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, SYN_RETRIES)
             self._limits.keep_alive(link)
-            if self._host.startswith("127.") or not self._own_ip.startswith("127."):
+            if host.startswith("127.") or not self._own_ip.startswith("127."):
                 link.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)  # Or each link would use up a port.
                 with contextlib.suppress(OSError):  # Behind NAT, the address is another machine's.
                     link.bind((self._own_ip, 0))
-            # When many peers come at once, a turn outlasts the handshake, and the loop need not watch for its end.
-            self._is_connected(link)
-            await asyncio.sleep(0)
-            if not self._is_connected(link):
-                await asyncio.get_running_loop().sock_connect(link, (self._host, int(self._port)))
+            if _is_ip_address(host):  # A host name is left to the loop, which resolves it.
+                # When many peers come at once, a turn outlasts the handshake, and the loop need not watch for its end.
+                link.connect_ex((host, int(port)))
+                await asyncio.sleep(0)
+                if link.connect_ex((host, int(port))) in (0, errno.EISCONN):
+                    return link
+            await asyncio.get_running_loop().sock_connect(link, (host, int(port)))
         except BaseException:
             link.close()
             raise
         return link
-
-    def _is_connected(self, link: socket.socket) -> bool:
-        """Start the dial, or see whether it has ended. A host name is left to the loop, which resolves it."""
-        try:
-            socket.inet_pton(socket.AF_INET, self._host)
-        except OSError:
-            return False
-        return link.connect_ex((self._host, int(self._port))) in (0, errno.EISCONN)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -152,3 +151,11 @@ class Link(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end("")
+
+
+def _is_ip_address(host: str) -> bool:
+    try:
+        socket.inet_pton(socket.AF_INET, host)
+    except OSError:
+        return False
+    return True
