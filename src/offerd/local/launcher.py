@@ -16,7 +16,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +27,6 @@ START_POLL_SECONDS = 0.005
 WATCH_POLL_SECONDS = 0.5
 STOP_SECONDS = 10.0
 STRAGGLER_SECONDS = 2.0
-REMOVERS = 8
-REMOVALS_AT_ONCE = 10_000
 _FOREIGN_VARIABLES = ("MESOS_", "LIBPROCESS_", "SSL_ENABLED")  # Settings meant for another cluster.
 
 
@@ -166,7 +163,6 @@ def main(master_flags: list[str], agent_flags: list[list[str]]) -> None:
         pass
     finally:
         launcher.stop()
-        _remove_sandboxes(directory)
         try:
             remove_tree(directory)
         except OSError as error:
@@ -182,22 +178,6 @@ def _await_serving(daemons: list[DaemonProcess]) -> None:
 def _report(**fields: str) -> None:
     with contextlib.suppress(BrokenPipeError):
         os.write(1, json.dumps(fields).encode() + b"\n")
-
-
-def _remove_sandboxes(directory: Path) -> None:
-    """Remove sandboxes in parallel, since the user waits for this and the disk is slow. The caller removes the rest."""
-    from concurrent.futures import ThreadPoolExecutor, wait
-
-    executors = directory.glob("*/slaves/*/frameworks/*/executors/*")
-    with ThreadPoolExecutor(REMOVERS) as pool:
-        while batch := list(islice(executors, REMOVALS_AT_ONCE)):
-            wait([pool.submit(_remove_all, batch[start::REMOVERS], directory) for start in range(REMOVERS)])
-
-
-def _remove_all(paths: list[Path], within: Path) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError):
-            remove_tree(path, within)
 
 
 def _wait(done: Callable[[], bool], seconds: float) -> None:
