@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import sys
 
@@ -42,6 +43,17 @@ def test_a_refusal_is_logged_without_secrets(watched):
     [refusal] = eventually(lambda: [it for it in events(watched.master, "refused a request") if it["path"] == "/roles"])
     assert (refusal["level"], refusal["ip"]) == ("warning", "127.0.0.1")
     assert "-secret" not in watched.master.log.read_text()
+
+
+def test_a_warning_about_the_flags_has_the_form_of_the_log(tmp_path):
+    (credential := tmp_path / "credential").write_text("ann secret")
+    credential.chmod(0o644)
+    with socket.create_server(("127.0.0.1", 0)) as master:
+        flags = [f"--master=127.0.0.1:{master.getsockname()[1]}", f"--work_dir={tmp_path}", "--log_format=json"]
+        flags += [f"--credential={credential}", "--resources=gpus:1000000"]  # Too many, which ends the start.
+        ended = subprocess.run([sys.executable, "-m", "offerd", "agent", *flags], capture_output=True, timeout=60)
+    assert not ended.stdout
+    assert json.loads(ended.stderr.splitlines()[0])["flag"] == "--credential"
 
 
 @pytest.mark.parametrize("form", ["logfmt", "json"])

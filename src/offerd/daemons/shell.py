@@ -22,7 +22,6 @@ from offerd.daemons import garbage
 from offerd.daemons.access import Access
 from offerd.daemons.audit_log import FILE_NAME, audit_log
 from offerd.daemons.flags.common import DaemonFlags
-from offerd.daemons.logs import configure_logs
 from offerd.daemons.tls import check_own_certificate, keep_renewing, load_tls
 from offerd.daemons.work_dir import claim_work_dir, publish_address, withdraw_address
 from offerd.model.errors import InvalidError, InvariantError, OfferdError, UnavailableError
@@ -270,8 +269,7 @@ class Shell:
 
 
 def run_daemon(flags: DaemonFlags, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Prepare the process, and run `main`, which makes a `Shell` and serves."""
-    configure_logs("ERROR" if flags.quiet else flags.logging_level, flags.log_format)
+    """Prepare the process, and run `main`, which makes a `Shell` and serves. The caller has set up the log."""
     if flags.ignored:
         log.warning("these settings of Mesos have no effect in offerd", flags=",".join(flags.ignored))
     for name, difference in flags.differences().items():

@@ -36,6 +36,9 @@ def agent(arguments: Sequence[str]) -> None:
 
 
 def _run(daemon: Callable[[F], None], flags: F) -> None:
+    from offerd.daemons.logs import configure_logs
+
+    configure_logs("ERROR" if flags.quiet else flags.logging_level, flags.log_format)
     os.environ.update(flags.exported)
     try:
         daemon(flags)
