@@ -13,6 +13,7 @@ from offerd.wire.framing import field, writer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.text import mend_text
 
 TASK = pb.TaskInfo(
     name="naïve \U0001f600",
@@ -131,7 +132,7 @@ def test_a_cache_stays_within_its_budget():
 def test_text_is_mended_at_any_depth(text):
     labels = field(1, field(1, text)) + field(1, field(1, b"sound"))
     resource = pb.Resource.FromString(field(13, field(2, labels)))
-    keys = [label.key for label in codec.mend_text(resource).reservations[0].labels.labels]
+    keys = [label.key for label in mend_text(resource).reservations[0].labels.labels]
     assert keys == [text.decode(errors="replace"), "sound"]
 
 

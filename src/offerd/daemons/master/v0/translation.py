@@ -14,6 +14,7 @@ from offerd.wire.proto import v0_pb2 as v0
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call, Event
 from offerd.wire.steps import Steps, map_in_steps
+from offerd.wire.text import mend_text
 
 _OFFERS = internal.ResourceOffersMessage.DESCRIPTOR.full_name
 _UPDATE = internal.StatusUpdateMessage.DESCRIPTOR.full_name
@@ -132,7 +133,7 @@ def _reconciled_task(status: pb.TaskStatus) -> Call.Reconcile.Task:
 
 
 def _revive(message: internal.ReviveOffersMessage) -> Call:
-    return Call(type=Call.REVIVE, revive=Call.Revive(roles=codec.mend_text(message).roles))
+    return Call(type=Call.REVIVE, revive=Call.Revive(roles=mend_text(message).roles))
 
 
 def _request(message: internal.ResourceRequestMessage) -> Call:
