@@ -29,7 +29,9 @@ SETTLING_SECONDS = 120.0  # So that one collection follows a phase of growth.
 LONGEST_WAIT_FOR_IDLE_SECONDS = 300.0
 MAX_CPU_SHARE = 0.002  # Full collections may take this share of the time.
 CHECKS_PER_RELEASE = 12  # Each page that is given back and used again costs a fault.
+LARGEST_HEAP_BLOCK_BYTES, KEPT_FREE_BYTES = 4 << 20, 8 << 20
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _libc = ctypes.CDLL(None)
 
 log = structlog.get_logger()
@@ -56,6 +58,13 @@ def collect_everything() -> int:
     """Free the frozen cycles too, and return how many objects were in cycles."""
     gc.unfreeze()
     return gc.collect()
+
+
+def reuse_large_blocks() -> None:
+    """Otherwise glibc may give back the pages of each slice of a large answer, and fault them in again for the next."""
+    if mallopt := getattr(_libc, "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, LARGEST_HEAP_BLOCK_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
 
 
 def release_free_memory() -> None:

@@ -277,6 +277,7 @@ def run_daemon(flags: DaemonFlags, main: Callable[[], Coroutine[Any, Any, None]]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     garbage.freeze_survivors()
+    garbage.reuse_large_blocks()
     uvloop.run(main())
 
 
