@@ -30,6 +30,7 @@ from offerd.wire.proto import views_pb2 as views
 from offerd.wire.shortcuts import FieldExtractor, Values
 from offerd.wire.splitting import Buffer, Items, check_apart, parse_view, split
 from offerd.wire.steps import LIGHT_ITEMS_PER_STEP, Steps
+from offerd.wire.text import mend_text
 
 
 def read_registration(pid: str, body: Buffer) -> Steps[AgentReport]:
@@ -88,7 +89,7 @@ def read_operations(body: Buffer) -> Steps[tuple[internal.UpdateSlaveMessage, Se
 def _read_agent(
     pid: str, message: views.RegisterSlaveMessage | views.ReregisterSlaveMessage, reserved: Items
 ) -> Steps[AgentReport]:
-    info = codec.mend_text(message.slave)
+    info = mend_text(message.slave)
     total = from_messages(info.resources[:])
     if reserved:
         entries = []
