@@ -21,7 +21,7 @@ import urllib.request
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import offerd
 from offerd.local.cluster import LocalCluster, agent_flags
@@ -51,7 +51,20 @@ LOADS = {
 
 RunTasks = Callable[[int, list[str]], object]  # Runs a command so many times, and raises unless all succeed.
 MapCalls = Callable[[Callable[..., int], range, object], list[int]]  # The last argument is passed to every call.
-Figures = Iterator[tuple[str, float]]
+
+
+class Figure(NamedTuple):
+    """The median time of `action` over some rounds, for each of its items."""
+
+    name: str
+    action: Callable[[], object]
+    rounds: int
+    items: int = 1
+
+    def milliseconds(self) -> float:
+        started = time.perf_counter()
+        self.action()
+        return 1000 * (time.perf_counter() - started) / self.items
 
 
 @contextlib.contextmanager
@@ -181,31 +194,22 @@ def ray_calls() -> Iterator[MapCalls]:
         ray.shutdown()
 
 
-def milliseconds(action: Callable[[], object], rounds: int) -> float:
-    def once() -> float:
-        started = time.perf_counter()
-        action()
-        return 1000 * (time.perf_counter() - started)
-
-    return statistics.median(once() for _ in range(rounds))
-
-
-def task_figures(system: str, run: RunTasks, scale: float) -> Figures:
-    usual_count, rounds = (20, 1) if system == "nomad" else (2000, 3)
+def task_figures(system: str, run: RunTasks, scale: float) -> Iterator[Figure]:
+    usual_count, rounds = (20, 1) if system == "nomad" else (2000, 5)
     count = max(CORES, int(usual_count * scale))
     run(CORES, ["true"])
-    yield "one task, ms", milliseconds(partial(run, 1, ["true"]), 5 * rounds)
-    yield "many short tasks, ms each", milliseconds(partial(run, count, ["true"]), rounds) / count
+    yield Figure("one task, ms", partial(run, 1, ["true"]), 5 * rounds)
+    yield Figure("many short tasks, ms each", partial(run, count, ["true"]), rounds, count)
 
 
-def load_figures(system: str, run: RunTasks, scale: float) -> Figures:
+def load_figures(system: str, run: RunTasks, scale: float) -> Iterator[Figure]:
     run(CORES, ["true"])
     for name, (argv, per_core) in LOADS.items():
         count = CORES * max(1, int(per_core * scale))
-        yield f"{name}, ms each", milliseconds(partial(run, count, argv), 1) / count
+        yield Figure(f"{name}, ms each", partial(run, count, argv), 1, count)
 
 
-def call_figures(system: str, run: MapCalls, scale: float) -> Figures:
+def call_figures(system: str, run: MapCalls, scale: float) -> Iterator[Figure]:
     import numpy
 
     def checked(count: int, shared: object) -> None:
@@ -214,9 +218,9 @@ def call_figures(system: str, run: MapCalls, scale: float) -> Figures:
 
     count, array = int(5000 * scale), numpy.arange(int(6_000_000 * scale))
     checked(100, None)
-    yield "one call, ms", milliseconds(partial(checked, 1, None), 21)
-    yield "many small calls, ms each", milliseconds(partial(checked, count, None), 3) / count
-    yield f"40 calls that share {array.nbytes / 1e6:g} MB, ms", milliseconds(lambda: checked(40, array.copy()), 3)
+    yield Figure("one call, ms", partial(checked, 1, None), 21)
+    yield Figure("many small calls, ms each", partial(checked, count, None), 3, count)
+    yield Figure(f"40 calls that share {array.nbytes / 1e6:g} MB, ms", lambda: checked(40, array.copy()), 3)
 
 
 # For each system: what starts it, and the module or the program that it needs.
@@ -228,7 +232,7 @@ TASK_SYSTEMS: Systems = {
     "hyperqueue": (hyperqueue_tasks, "hyperqueue"),
     "xargs": (xargs_tasks, "xargs"),
 }
-WORKLOADS: dict[str, tuple[Callable[..., Figures], Systems]] = {
+WORKLOADS: dict[str, tuple[Callable[..., Iterator[Figure]], Systems]] = {
     "tasks": (task_figures, TASK_SYSTEMS | {"nomad": (nomad_tasks, "nomad")}),
     "loads": (load_figures, TASK_SYSTEMS),
     "calls": (
@@ -238,15 +242,32 @@ WORKLOADS: dict[str, tuple[Callable[..., Figures], Systems]] = {
 }
 
 
+def medians_in_turns(figures: dict[str, Figure]) -> dict[str, float]:
+    """The systems take turns in each round, since the machine's own speed drifts by more than some of them differ."""
+    times: dict[str, list[float]] = {system: [] for system in figures}
+    for number in range(max(it.rounds for it in figures.values())):
+        for system, figure in figures.items():
+            if number < figure.rounds:
+                times[system].append(figure.milliseconds())
+    return {system: round(statistics.median(it), 3) for system, it in times.items()}
+
+
 def measure(workloads: Iterable[str], only: list[str] | None, scale: float, as_json: bool) -> None:
     for workload in workloads:
-        figures, systems = WORKLOADS[workload]
+        figures_of, systems = WORKLOADS[workload]
+        starts = {
+            system: start
+            for system, (start, needed) in systems.items()
+            if system in (only or systems) and (importlib.util.find_spec(needed) or shutil.which(needed))
+        }
         table: dict[str, dict[str, float]] = {}
-        for system, (start, needed) in systems.items():
-            if system in (only or systems) and (importlib.util.find_spec(needed) or shutil.which(needed)):
-                with start() as run:
-                    for figure, value in figures(system, run, scale):
-                        table.setdefault(figure, {})[system] = round(value, 3)
+        # Dask and Ray keep threads at work in this process even when they are idle, so each of those runs alone.
+        for group in [[it] for it in starts] if workload == "calls" else [list(starts)]:
+            with contextlib.ExitStack() as stack:
+                series = [figures_of(it, stack.enter_context(starts[it]()), scale) for it in group]
+                for figures in zip(*series, strict=True):
+                    medians = medians_in_turns(dict(zip(group, figures, strict=True)))
+                    table.setdefault(figures[0].name, {}).update(medians)
         for figure, values in table.items():
             cells = "".join(f"{system} {value:<10g}" for system, value in values.items())
             print(json.dumps({"workload": workload, "figure": figure, **values}) if as_json else f"{figure:34}{cells}")
