@@ -14,8 +14,7 @@ from offerd.wire.json.parsing import MAX_DEPTH, convert_in_steps, from_json
 from offerd.wire.json.rendering import ascii_only, renderer
 from offerd.wire.shortcuts import LayoutCache, MessageLayout
 from offerd.wire.steps import Steps, finish
-from offerd.wire.text import mend_in_steps
-from offerd.wire.text import mend_text as mend_text
+from offerd.wire.text import mend_in_steps, mend_text
 
 M = TypeVar("M", bound=Message)
 
