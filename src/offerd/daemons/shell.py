@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import ipaddress
 import resource
 import signal
@@ -130,8 +131,10 @@ class Shell:
         try:
             self._socket = open_port(ip, flags.port, access.limits)
         except OSError as error:
-            cause = f"Cannot listen on {ip}:{flags.port}: {error.strerror}"
-            raise OfferdError(f"{cause}. Choose another --ip or --port.") from None
+            remedy = "Choose another --ip or --port"
+            if error.errno == errno.EADDRINUSE:
+                remedy = "Stop what listens there, or choose another --port"
+            raise OfferdError(f"Cannot listen on {ip}:{flags.port}: {error.strerror}. {remedy}.") from None
         self._lock = claim_work_dir(flags.work_dir)
         audit_log.write_to(flags.audit_log or flags.work_dir / FILE_NAME, flags.audit_log_size)
         self.ip = flags.advertise_ip or _own_address(ip)
