@@ -219,3 +219,13 @@ def test_kill_that_comes_after_the_exit_leaves_the_outcome(world, code, ended_by
     world.end(status=code << 8, ended_by_itself=ended_by_itself)
     last = world.statuses()[-1]
     assert (last.state, "preempted" in last.message) == (state, not ended_by_itself)
+
+
+@pytest.mark.parametrize("report", [{"status": 9}, {"status": None, "is_dropped": True}])
+def test_task_that_is_killed_while_it_awaits_its_turn_is_not_said_to_have_run(world, report):
+    world.run("first")
+    world.run(runs_after={"value": "first"})
+    world.kill()
+    world.end(**report)
+    last = world.statuses()[-1]
+    assert (last.state, last.message) == (pb.TASK_KILLED, "Killed before its command started")

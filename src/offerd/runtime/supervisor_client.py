@@ -285,7 +285,10 @@ class SupervisorClient:
 
     async def close(self, *, wait_for_exit: bool) -> None:
         for connection in self._connections():
-            await connection.hang_up_and_wait() if wait_for_exit else connection.hang_up()
+            if wait_for_exit:
+                await connection.hang_up_and_wait()
+            else:
+                connection.hang_up()
 
     async def _listen_to_both(self, previous: SupervisorConnection, on_report: Callable[[ProcessReport], None]) -> None:
         """Returns when either supervisor hangs up."""

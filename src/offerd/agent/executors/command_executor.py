@@ -106,8 +106,9 @@ def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
             checks.start(agent, executor, on_unhealthy=partial(stop, agent, executor, executor.kill_grace))
     elif report.limitation:
         _finish(agent, executor, terminations.by_limit(executor, report), report)
-    elif report.is_dropped and executor.termination:
-        _finish(agent, executor, executor.termination, report, as_executor=True)
+    elif executor.termination and (report.is_dropped or (report.status is not None and not report.pid)):
+        termination = executor.termination._replace(message="Killed before its command started")
+        _finish(agent, executor, termination, report, as_executor=True)
     elif report.status is None:
         _finish(agent, executor, terminations.without_status(report), report)
     else:

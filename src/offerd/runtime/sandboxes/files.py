@@ -118,7 +118,7 @@ class SandboxFiles:
         sandbox, rest = self._split(path)
         if "\\x" in path and not os.path.lexists(Path(sandbox, *rest)):
             rest = [_unescaped(name) for name in rest]
-        # Following links takes several times as long as a read, and `offerd run` reads twice for every task.
+        # Following links takes several times as long as a read, and few paths have one.
         steps = islice(accumulate([sandbox, *rest], "{}/{}".format), 1, None)
         if ".." not in rest and not any(map(os.path.islink, steps)):
             return [sandbox, *rest]
