@@ -31,7 +31,7 @@ class Lending:
         self._was_unlent: Vector = 0  # The result of `_unlent` at the end of the last slice.
 
     def rescan_if_more_to_lend(self) -> None:
-        if (unlent := self._unlent()) and not self._state.vectors.fits(unlent, self._was_unlent):
+        if self._root.capped_lanes and not self._state.vectors.fits(self._unlent(), self._was_unlent):
             self._state.queue.rescan(self, self._unlent, paced=True)
 
     def reclaim(self) -> None:

@@ -126,7 +126,7 @@ class HoldGranter:
         # The holds also take turns to compare the agent with the one that they will wait for longest.
         round.has_moved_holds = True
         index.all.move_to_end(hold := next(iter(index.all)))
-        return self._may_move(hold.request, winner, answered) and holds.improve(hold, agent)
+        return bool(hold.agents) and self._may_move(hold.request, winner, answered) and holds.improve(hold, agent)
 
     def _movable(self, agent: Agent, answered: Request | None) -> Iterator[Request]:
         """Yield the requests with a hold and a slot that fits what is free: largest slot first, then oldest hold."""
@@ -277,18 +277,19 @@ class HoldGranter:
 
     def _may_have_another(self, request: Request) -> bool:
         client, now, state = request.client, self._state.time.now, self._state
-        if request.search is not None or request.retry_at > now or self._stages.feasibility.is_infeasible(request):
+        if len(request.holds) >= request.answers or request.search is not None or request.retry_at > now:
+            return False
+        if self._stages.feasibility.is_infeasible(request):
             return False
         if request.is_minimum:
             # How much such a framework wants is not known, so it has to show that by using what it gets.
             if not client.mask & self._clients.wanting:
                 return not request.holds and client.declined_at + HOLD_PAUSE_SECONDS <= now
             return len(request.holds) <= len(client.allocations) * (not self._is_drawn)
-        if self._index.waits_for_service(request):
-            return False
         # The slots of several holds could clash over the value of an attribute.
-        is_limited = self._is_drawn or request.same is not None or request.distinct not in (None, HOSTNAME)
-        if len(request.holds) >= (1 if is_limited else request.answers):
+        if request.holds and (self._is_drawn or request.same is not None or request.distinct not in (None, HOSTNAME)):
+            return False
+        if self._index.waits_for_service(request):
             return False
         if client.framework.holds_paused_until <= now:
             return True

@@ -301,16 +301,15 @@ class DRFSorter:
     def _rate_group(self, group: ClientGroup, role: Role) -> bool:
         shares, alone, nested = self._shares, len(group.clients) == 1, role.is_in_tree
         for client in group.stale:
-            _dequeue(group, client)
-            needs = 0
-            if client.mask & self.listed:
-                key = 0.0
-                if not alone:
-                    client.share = max(shares.fractions(client), default=0.0)
-                    key = shares.key(client, role.name, client.framework.name)
-                _enqueue(group, client, key)
-                if nested:
-                    needs = self._needs(client)
+            if not (has_demand := client.mask & self.listed):
+                _dequeue(group, client)
+            elif not alone:
+                _dequeue(group, client)
+                client.share = max(shares.fractions(client), default=0.0)
+                _enqueue(group, client, shares.key(client, role.name, client.framework.name))
+            elif client.entry is None:
+                _enqueue(group, client, 0.0)
+            needs = self._needs(client) if has_demand and nested else 0
             group.needs += needs - client.needs
             client.needs = needs
         group.stale.clear()

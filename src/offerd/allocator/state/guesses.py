@@ -29,7 +29,8 @@ class GuessIndex:
         if seconds == inf:
             return among
         for client in islice(self._clients.members(without(among, self._known)), MOST_EXAMINED):
-            guesses = [self._run_times.guess(client, it) for it in {it.key: it for it in self._open[client]}.values()]
+            unlike = {(it.need, it.time_limit): it for it in self._open[client]}
+            guesses = [self._run_times.guess(client, it) for it in unlike.values()]
             if client.index in self._seconds:
                 self._by_level[_level(self._seconds[client.index])] ^= client.mask
             self._seconds[client.index] = min(guesses)[0]
