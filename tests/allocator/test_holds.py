@@ -331,3 +331,24 @@ def test_holds_take_agents_once_the_line_is_as_long_as_the_ends_allow(rig):
     rig.allocator.set_weights({"large": 2})
     turn_over(rig, small, 3)
     assert large.offered == {"cpus": 2}
+
+
+def test_a_hold_does_not_count_on_what_is_reserved_for_another_role(rig):
+    agent, other = rig.agent("cpus:4;cpus(db):2"), rig.subscribe("db", suppressed=True)
+    other.run(agent, "cpus(db):2", time_limit=10)
+    last = other.run(agent, "cpus:2", time_limit=20)
+    large = asker(rig, request("cpus:4"))
+    small = asker(rig, request("cpus:1", count=2), role="small")
+    rig.end(last)
+    assert (large.offered, small.offered) == ({"cpus": 4}, {})
+
+
+def test_what_a_hold_stops_needing_is_offered_when_it_comes_to_wait_for_another_task(rig):
+    agent, other = rig.agent("cpus:8"), rig.subscribe("other", suppressed=True)
+    other.run(agent, "cpus:1")  # It is expected to end first, until it has run for long.
+    other.run(agent, "cpus:3", time_limit=3000)
+    asker(rig, request("cpus:5"))
+    small = asker(rig, request("cpus:1", seconds=9000), role="small")
+    assert not small.offers
+    rig.advance(2000)
+    assert small.offered == {"cpus": 1}

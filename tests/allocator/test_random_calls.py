@@ -23,14 +23,16 @@ CAPABILITIES = ["REVOCABLE_RESOURCES", "GPU_RESOURCES", "RESERVATION_REFINEMENT"
 
 
 class Chaos:
-    def __init__(self, rig, is_sliced=False):
-        self.is_sliced = is_sliced
+    def __init__(self, rig, is_sliced=False, has_lines=False):
+        self.is_sliced, self.has_lines = is_sliced, has_lines
         self.rig, self.random, self.allocator = rig, rig.random, rig.allocator
         self.roles = roles_above(random_leaves(self.random))
 
     def step(self):
         weights = {"answer": 30, "end_task": 12, "wait": 8, "ask": 6, "change_demand": 6, "add_framework": 3}
         weights |= {"add_agent": 2, "change_agent": 3, "change_framework": 3, "set_rules": 1}
+        if self.has_lines:
+            weights |= {"ask_simply": 12, "set_rules": 0}
         if self.rig.agents and self.rig.schedulers:
             [name] = self.random.choices(list(weights), list(weights.values()))
             getattr(self, name)()
@@ -114,6 +116,12 @@ class Chaos:
                 wish.count = max(wish.count + random.randint(-1, 1), 1)
             self.allocator.request(scheduler.framework, wishes)
 
+    def ask_simply(self):
+        scheduler, random = self.random.choice(self.rig.schedulers), self.random
+        sizes = random.sample(["cpus:1", "cpus:2", "cpus:3"], 2)
+        wishes = [request(it, role=scheduler.roles[0], count=random.randint(1, 3)) for it in sizes]
+        self.allocator.request(scheduler.framework, wishes)
+
     def answer(self):
         if not (offers := [offer for agent in self.rig.agents for offer in agent.offers]):
             return
@@ -129,7 +137,8 @@ class Chaos:
                     acceptance.convert(reserve("cpus:1", offer.role))
             for _ in range(self.random.randint(0, 3)):
                 task = Resources.of((kind, min(it, 1000)) for kind, it in acceptance.remaining.scalars.items())
-                acceptance.take(task, None)
+                is_whole = self.has_lines and offer.request  # Only a task of a slot's size leaves it its place.
+                acceptance.take(acceptance.remaining if is_whole else task, None)
                 if self.is_sliced and not self.interrupt(acceptance):
                     return
             acceptance.finish(refuse)
@@ -178,9 +187,10 @@ class Chaos:
 
 
 SETTINGS = [{}, {}, {"offer_timeout": 20}, {"fair_share_half_life": 30}, {"set_aside_timeout": 50}]
+LINE_SEEDS = range(100, 104)
 
 
-@pytest.mark.parametrize("seed", [*range(25), 36, 79])
+@pytest.mark.parametrize("seed", [*range(25), 36, 79, *LINE_SEEDS])
 def test_the_totals_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypatch):
     if is_sliced := seed >= 15:  # All that a large framework or cluster leaves for later turns is left for them.
         monkeypatch.setattr(frameworks, "ROLES_AT_ONCE", 1)
@@ -193,11 +203,11 @@ def test_the_totals_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypa
         monkeypatch.setattr(leads, "NODES_PER_STEP", 5)
         monkeypatch.setattr(lending, "LOOKS_PER_STEP", 0)
         monkeypatch.setattr(matching, "RESTARTS_PER_STEP", 1)
-    if seed % 3 == 2:  # Holds wait in line, as they do in a large cluster.
-        monkeypatch.setattr(granting, "PART_OF_RUN_IN_LINE", 1)
-        monkeypatch.setattr(granting, "SPARE_ENDS", -1)
+    if has_lines := seed in LINE_SEEDS:  # Holds wait in line, as they do in a large cluster.
+        monkeypatch.setattr(granting, "PART_OF_RUN_IN_LINE", 0.25)
+        monkeypatch.setattr(granting, "SPARE_ENDS", -3)
     rig = new_rig(seed=seed, **SETTINGS[seed % len(SETTINGS)])
-    chaos = Chaos(rig, is_sliced)
+    chaos = Chaos(rig, is_sliced, has_lines)
     for number in range(400):
         chaos.step()
         if number % 4 == 0:

@@ -68,6 +68,7 @@ class Forecaster:
         held.forecast_at, held.changes = now, agent.changes
         held.blockers = [end.grant for end in ends]
         held.lacking = self._vectors.beyond(need, agent.free_size)
+        held.spare = self._vectors.least(self._vectors.beyond(size, need), agent.free_size)
         held.lack = Lack.NOTHING if not ends else Lack.TASKS if ends[-1].remaining is not _AT_ONCE else Lack.LOANS
         held.ready_at, held.doubt = (now + ends[-1].wait, ends[-1].remaining.doubt) if ends else (now, 0.0)
         last = self._last(map(_ending, ends), held.since)

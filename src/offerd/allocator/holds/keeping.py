@@ -252,12 +252,14 @@ class Holds:
         request, reaches, is_latest_known = hold.request, self._stages.feasibility.reaches, True
         for agent in agents:
             held = hold.agents[agent]
-            lacked = held.lacking
+            lacked, spare, is_unchanged = held.lacking, held.spare, held.changes == agent.changes
             if not (reaches(request, agent) and self.forecaster.forecast(request, agent, held)):
                 self.give_up(hold)
                 return False
             hold.lacking += held.lacking - lacked
             self._index.note_blockers(hold, agent)
+            if is_unchanged and held.kept_out and not self._state.vectors.fits(held.spare, spare):
+                self._state.queue.mark_dirty(agent)  # It waits for other tasks now, and so keeps less.
             # Most changes are to agents that decide nothing, and then a large gang's other agents need no look.
             is_latest_known &= agent is not hold.last and agent is not hold.longest_open
             is_latest_known &= (held.lack, held.ready_at) <= (hold.lack, hold.ready_at)

@@ -57,7 +57,12 @@ class CutStage:
     def _most_kept(self, hold: Hold, agent: Agent) -> Vector:
         """The tasks that the hold waits for anyway will free a part of its slots, so that part need not be kept."""
         held = hold.agents[agent]
-        coming = sum([it.size for it in held.blockers if it.open and not it.lent])
+        ending = [it for it in held.blockers if it.open and not it.lent]
+        if agent.all_plain:
+            coming = sum([it.size for it in ending])
+        else:  # Some of what they free may be reserved for other roles.
+            pool = self.usable(hold.request.client, agent, Resources.sum([it.taken for it in ending]))
+            coming = self._vectors.measure(pool)[0]
         return self._vectors.beyond(hold.need * held.slots, coming)
 
     def part_for(self, hold: Hold, agent: Agent, pool: Resources) -> Resources:

@@ -487,6 +487,7 @@ class HeldAgent:
     lack: Lack = Lack.TASKS
     blockers: Sequence[Grant] = ()  # The grants that must end, in the order in which they are expected to.
     lacking: Vector = 0  # The part of the slots that is not free.
+    spare: Vector = 0  # The part of what is free that the slots will not need, once the blockers have ended.
     ready_at: float = -inf  # When the slots are expected to be free.
     doubt: float = 0.0  # How many seconds that is likely to be off.
     open_until: float = -inf  # A task that ends by then is not expected to delay them.
