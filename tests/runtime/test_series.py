@@ -1,5 +1,7 @@
 """Processes that run one after another on one slot, on the real supervisor."""
 
+import contextlib
+import ctypes
 import dataclasses
 import os
 import signal
@@ -10,9 +12,12 @@ import pytest
 
 from harness.cluster import is_running
 from offerd.runtime.supervisor.processes.spares import MAX_AGE_SECONDS
+from offerd.runtime.supervisor.system import linux
 
 from .machine import shell
 from .test_output import WAIT
+
+PIDFD_GETFD = 438
 
 # With a delay, the next process of a series is made ready ahead of its turn.
 with_and_without_delay = pytest.mark.parametrize("delay", [0, 0.01])
@@ -57,6 +62,24 @@ def test_only_a_cgroup_that_is_as_good_as_new_is_passed_on(machine, monkeypatch,
         assert (first if is_passed_on else third) in machine.read(third)
     assert (machine.read(first), machine.read(third, "stderr")) == ("", "")
     machine.until(lambda: machine.cgroups() == list((machine.work_dir / "supervisor/pipes").iterdir()) == [])
+
+
+@pytest.mark.parametrize("stream", [1, 2])
+def test_a_stream_that_another_process_has_does_not_reach_a_later_log(machine, monkeypatch, stream):
+    """The client of a shared SSH connection hands its streams to a server, which gets what `pidfd_getfd` gives here."""
+    machine.require("memory", "pids")
+    monkeypatch.setattr("offerd.runtime.launch.planner.TURN_SECONDS", 60)
+    first, _, third = keys = series(machine, f"echo $$; {WAIT}", "true", f"echo own; {WAIT}", report_delay=0.01)
+    with linux.closing(linux.pidfd_open(int(machine.line(first)))) as process:
+        handed = ctypes.CDLL(None).syscall(PIDFD_GETFD, process, stream, 0)
+    (machine.sandbox(first) / "go").touch()
+    machine.until(lambda: third in machine.reports)
+    assert machine.line(third) == "own"
+    with contextlib.suppress(BrokenPipeError), os.fdopen(handed, "wb", buffering=0) as late:
+        late.write(b"late\n")
+    (machine.sandbox(third) / "go").touch()
+    assert endings(machine, keys) == [0, 0, 0]
+    assert (machine.read(third), machine.read(third, "stderr")) == ("own\n", "")
 
 
 @pytest.mark.parametrize("change", [{}, {"mem": 64}, {"role": "another"}], ids=["nothing", "limits", "tenant"])

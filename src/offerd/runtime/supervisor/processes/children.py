@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from offerd.runtime.supervisor.processes import spawning
 from offerd.runtime.supervisor.processes.spawning import Execution
-from offerd.runtime.supervisor.system import cloning, procfs
+from offerd.runtime.supervisor.system import cloning, linux, procfs
 from offerd.runtime.supervisor.system.cloning import CCall, SystemCall
 
 READY = bytes(4)  # How that message begins: an `errno` of 0.
@@ -33,6 +33,7 @@ _C_CALLS: dict[Callable[..., object], Callable[..., list[CCall]]] = {
     spawning.join_cgroup: lambda file: [*_open_as(2, file), (SystemCall.WRITE, 2, b"0", 1)],
     spawning.write_to: lambda path, number: _open_as(number, os.fsencode(path)),
     os.dup2: lambda source, number: [(SystemCall.DUP2, source, number)] * (source != number),
+    linux.add_to_watch: lambda watch, it: [(SystemCall.EPOLL_CTL, watch, linux.EPOLL_ADD, it, linux.NO_EPOLL_EVENTS)],
     os.setsid: lambda: [(SystemCall.SETSID,)],
     os.chdir: lambda path: [(SystemCall.CHDIR, path)],
     resource.setrlimit: lambda kind, limits: [(SystemCall.SETRLIMIT, kind, struct.pack("qq", *limits))],

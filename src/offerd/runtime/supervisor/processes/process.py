@@ -74,6 +74,7 @@ class SupervisedProcess:
         self.cgroup, self.pipes = "", key  # Their names. Both may be those of an earlier process: see `spares`.
         self.spare_terms = ""  # See `spares.terms_of`. Empty if its cgroup must not go to another process.
         self.cgroup_made_at = 0.0
+        self.output_watch = 0  # A `linux.new_watch` of its stdout and stderr, while it may leave a spare.
         self.report_delay = plan.report_delay if plan else 0
         self.logs: LogSpec | None = None
         self.leader = 0  # The PID that leads its session: first the provisioner's, and then its own.
@@ -110,6 +111,11 @@ class SupervisedProcess:
         if self.timer:
             self.timer.cancel()
         self.timer = timer
+
+    def end_output_watch(self) -> None:
+        if self.output_watch:
+            os.close(self.output_watch)
+            self.output_watch = 0
 
     def report(self) -> Record:
         if self.stage is Stage.ENDED:

@@ -11,6 +11,7 @@ from functools import partial
 
 from offerd.runtime.supervisor.processes.process import SupervisedProcess
 from offerd.runtime.supervisor.protocol import MEGABYTE, LaunchPlan
+from offerd.runtime.supervisor.system import linux
 from offerd.runtime.supervisor.system.loop import EventLoop, Timer
 
 MAX_AGE_SECONDS = 1.0
@@ -31,6 +32,11 @@ def is_fit(ended: SupervisedProcess) -> bool:
     """Whether the process's cgroup may become a spare, if it is empty."""
     is_young = time.monotonic() < ended.cgroup_made_at + MAX_AGE_SECONDS
     return bool(ended.spare_terms) and is_young and not ended.limitation and 0 < ended.peak_memory <= MAX_PEAK_BYTES
+
+
+def is_output_closed(ended: SupervisedProcess) -> bool:
+    """A process may have handed its stdout to a server, as `ssh` does, which would then write to the next one's log."""
+    return bool(ended.output_watch) and linux.is_watch_empty(ended.output_watch)
 
 
 class Spares:

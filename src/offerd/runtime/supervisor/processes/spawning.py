@@ -47,10 +47,12 @@ def describe(error: Exception) -> str:
     return str(error)
 
 
-def of_task(plan: LaunchPlan, stdio: Sequence[int | str], join_files: Sequence[str]) -> Execution:
+def of_task(plan: LaunchPlan, stdio: Sequence[int | str], join_files: Sequence[str], watch: int = 0) -> Execution:
     """The child joins its cgroups and makes its mounts before it gives up the agent's rights."""
     calls: Calls = [(join_cgroup, (os.fsencode(file),)) for file in join_files]
     calls += _detach(stdio)
+    if watch:
+        calls += [(linux.add_to_watch, (watch, number)) for number in (1, 2)]
     variables = _encoded(plan.environment)
     if plan.variables_file:
         calls.append((_add_variables, (variables, plan.variables_file)))

@@ -230,7 +230,10 @@ class ProcessTable:
 
     def _schedule_program(self, process: SupervisedProcess, plan: LaunchPlan, *, may_clone: bool = True) -> None:
         streams = self._pipes.streams(process.pipes, plan)
-        execution = spawning.of_task(plan, streams, self._cgroups.layout.join_files(process.cgroup))
+        if process.spare_terms and not process.output_watch:
+            process.output_watch = linux.new_watch()
+        join_files = self._cgroups.layout.join_files(process.cgroup)
+        execution = spawning.of_task(plan, streams, join_files, process.output_watch)
         # A parent's cgroup may be short of memory, and the kernel kills all that share the memory of its victim.
         make_child = clone_or_fork if may_clone and not plan.parent else Child
         self.due_forks[process] = Step.FORK, partial(make_child, execution)
@@ -320,6 +323,8 @@ class ProcessTable:
         process.pid, process.plan = process.leader, None
         if not process.report_delay or process.leader_status is None:
             self._report(process.report())
+            if process.output_watch:  # A task that lasts leaves no spare, and need not cost this descriptor.
+                self._loop.call_later(spares.MAX_AGE_SECONDS, process.end_output_watch)
         if process.last_signal:
             self._deliver(process, process.last_signal)
 
@@ -492,7 +497,11 @@ class ProcessTable:
             self._record(process)  # The kernel's count of kills goes with the cgroup.
         for nested in list(self._nested.get(process.key, ())):
             self.signal(nested.key, signal.SIGKILL)
-        if spares.is_fit(process) and self._cgroups.is_empty(process.cgroup):
+        is_spare = (
+            spares.is_fit(process) and self._cgroups.is_empty(process.cgroup) and spares.is_output_closed(process)
+        )
+        process.end_output_watch()
+        if is_spare:
             self._passed_on.add(process.cgroup)
             self.flusher.flush(process.key, process.pipes)
         else:

@@ -23,7 +23,7 @@ _STACK_BYTES = 24 << 10  # A signal handler may run on it.
 _FRAME_BYTES = 64  # What `makecontext` puts on a stack.
 _THREAD_HEADER = struct.Struct("=QQQ")  # At a thread's pointer: that pointer, its table of libraries, and it again.
 _THREAD_BYTES = 4096
-_MOST_ARGUMENTS = 4
+_MOST_ARGUMENTS = 5
 
 # A system call's number or a C function, and its arguments: numbers, bytes or `ctypes` arrays.
 CCall: TypeAlias = tuple[Any, ...]
@@ -47,6 +47,7 @@ class SystemCall(IntEnum):
     SETSID = 112
     SETGROUPS = 116
     SETRLIMIT = 160
+    EPOLL_CTL = 233
 
 
 if IS_AVAILABLE:
@@ -82,7 +83,7 @@ class Clone:
             offset, stack_bytes = number * _CONTEXT_BYTES, _STACK_BYTES + (number + 1) * _FRAME_BYTES
             _LINK_AND_STACK.pack_into(memory, offset, first + offset + _CONTEXT_BYTES, first + size, stack_bytes)
             function, *arguments = (_libc.syscall, *call) if isinstance(call[0], int) else call
-            _libc.makecontext(first + offset, function, _MOST_ARGUMENTS, *(*arguments, 0, 0, 0)[:_MOST_ARGUMENTS])
+            _libc.makecontext(first + offset, function, _MOST_ARGUMENTS, *(*arguments, 0, 0, 0, 0)[:_MOST_ARGUMENTS])
         flags = _CLONE_VM | _CLONE_SETTLS | signal.SIGCHLD
         pid: int = _libc.clone(_libc.setcontext, first + size + _STACK_BYTES, flags, first, None, self._thread)
         if pid < 0:

@@ -13,6 +13,7 @@ import struct
 from collections.abc import Container, Iterator
 
 from offerd.runtime.supervisor.protocol import AnchoredPath, User
+from offerd.runtime.supervisor.system import procfs
 
 _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
 _CLONE_NEWNS, _CLONE_NEWIPC = 0x20000, 0x8000000
@@ -29,10 +30,12 @@ _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("=Q52xi")  # The mask of what is filled in, and the wait status.
 _SIGNAL_INFO = struct.Struct("=8xiI112x")  # How a signal was sent, and by which process.
 _SI_USER = 0
+EPOLL_ADD, NO_EPOLL_EVENTS = 1, bytes(16)
 SPARE_DESCRIPTORS = 256
 WANTED_DESCRIPTORS = 1 << 20  # The default of fs.nr_open.
 
 Owner = tuple[int, int] | None  # UID and GID.
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -68,6 +71,22 @@ def memory_file(name: str) -> int:
     descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
     _check(descriptor < 0, "memfd_create")
     return descriptor
+
+
+def new_watch() -> int:
+    """An epoll that tells whether a file is still open in any process: the kernel removes it with its last copy."""
+    descriptor: int = _libc.epoll_create1(os.O_CLOEXEC)
+    _check(descriptor < 0, "epoll_create1")
+    return descriptor
+
+
+def add_to_watch(watch: int, descriptor: int) -> None:
+    _check(_libc.epoll_ctl(watch, EPOLL_ADD, descriptor, NO_EPOLL_EVENTS), "epoll_ctl")
+
+
+def is_watch_empty(watch: int) -> bool:
+    info = procfs.read(f"/proc/self/fdinfo/{watch}", is_short=True)
+    return bool(info) and b"tfd:" not in info
 
 
 def next_zombie() -> tuple[int, int] | None:
