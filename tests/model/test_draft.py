@@ -10,6 +10,7 @@ from offerd.model.resources.text_forms import parse_resources
 @pytest.mark.parametrize("seed", range(20))
 def test_a_draft_changes_as_resources_do_and_never_what_it_has_given_out(seed, monkeypatch):
     monkeypatch.setattr(algebra, "LONG", 3)
+    monkeypatch.setattr(algebra, "FEW_CHANGES", 1 + seed % 3)
     seeded, items = random.Random(seed), ",".join(f"s{it}" for it in range(40))
     plain = parse_resources(f"cpus:40;ports:[0-99];slots:{{{items}}}")
     draft, given_out, held = Draft(plain), [(plain, repr(plain))], []

@@ -91,7 +91,7 @@ def parse_json_list_in_steps(kind: type[M], body: bytes) -> Steps[list[M]]:
 
 def check(kind: type[Message], data: bytes, is_counted: bool = False) -> bytes:
     if (valid := _valid_layouts[kind]).find(data):
-        return bytes(data)
+        return data if type(data) is bytes else bytes(data)
     if len(data) > FEW_BYTES and not is_counted:
         require_few_fields(kind, data)
     try:

@@ -61,6 +61,7 @@ _TOKEN_FIELDS: dict[int, Callable[[int, int], bytes]] = {
     BLOB: lambda tag, token: field(tag >> 3, a2b_base64(b"%dAA" % token)),
 }
 
+_bits_of = int.from_bytes
 _encode = msgspec.json.Encoder().encode
 _integers: BoundedCache[bytes, bytes] = BoundedCache(lambda data: b"%d" % read_varint(data, 0)[0])
 
@@ -84,7 +85,7 @@ class LayoutCache(Generic[T]):
 
     def find(self, data: bytes) -> T | None:
         if known := self._by_length.get(len(data)):
-            bits = int.from_bytes(data)
+            bits = _bits_of(data)
             for mask, expected, value in known:
                 if bits & mask == expected:
                     return value
@@ -103,8 +104,8 @@ class LayoutCache(Generic[T]):
             self._misses.clear()
             self._added, self._generation = 0, cache.generation
         self._added += 1
-        mask, known = int.from_bytes(layout.mask), self._by_length.setdefault(len(layout.data), [])
-        known[:] = (mask, int.from_bytes(layout.data) & mask, value), *known[: LAYOUTS_PER_LENGTH - 1]
+        mask, known = _bits_of(layout.mask), self._by_length.setdefault(len(layout.data), [])
+        known[:] = (mask, _bits_of(layout.data) & mask, value), *known[: LAYOUTS_PER_LENGTH - 1]
 
 
 class MessageLayout:

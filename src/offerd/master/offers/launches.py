@@ -19,6 +19,8 @@ from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
 from offerd.model.resources.algebra import Resources, ShortfallError
 from offerd.model.slots.series import MAX_SERIES_TASKS, can_pass_on
 from offerd.wire import ids
+from offerd.wire.cache import BoundedCache
+from offerd.wire.framing import writer
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
@@ -32,6 +34,7 @@ MAX_GROUP_TASKS = 10_000  # A group's tasks are all added in one step.
 MAX_GROUP_EXECUTOR_BYTES = 32 << 20  # The agent is sent a copy of the executor in each task.
 
 _Status = pb.TaskStatus
+_run_task = writer(internal.RunTaskMessage, "framework", "task", "resource_version_uuids")
 
 
 @dataclass(slots=True)
@@ -71,30 +74,24 @@ class Launcher(AcceptContext):
         return fail_tasks(self.master, self.framework, tasks, error, in_group)
 
     def _launch_task(self, task: views.TaskInfo, claim: Claim) -> None:
+        master, framework, agent = self.master, self.framework, self.agent
         check_lone_task(task)
-        authorize_task(self.master, self.framework, task)
+        authorize_task(master, framework, task)
         spec = None
-        if task.executor:
-            spec = task_executors[self.framework.id, self.role, task.executor]
+        if executor := task.executor:
+            spec = task_executors[framework.id, self.role, executor]
             task.executor = spec.encoded
         record = self._new_task(task, claim, spec)
-        check_room_in_report(self.agent, self.framework, len(record.listing.encoded), spec)
+        check_room_in_report(agent, framework, len(record.listing.encoded), spec)
         is_new = True
         if task.runs_after:
             self._join_series(record, claim, task.runs_after)
         elif spec:
             is_new = self._make_room(spec, claim.resources, "task and its executor")
         self._add(record, claim, time_limit_of(task))
-        message = views.RunTaskMessage(
-            framework=self.framework.encoded_info,
-            pid=self.framework.pid,
-            task=task.SerializeToString(),
-            resource_version_uuids=self._resource_versions(),
-            launch_executor=is_new,
-        )
-        if (spec or task.container) and may_run_as_root(self.master, self.framework, task):
-            message.may_run_as_root = True
-        self.master.mailer.send(self.agent.pid, _RUN_TASK, message.SerializeToString())
+        as_root = may_run_as_root(master, framework, task) if spec or task.container else False
+        message = _run_task(framework.encoded_info, task.SerializeToString(), agent.resource_version)
+        master.mailer.send(agent.pid, _RUN_TASK, message + _run_options[framework.pid, is_new, as_root])
 
     def _join_series(self, task: Task, claim: Claim, runs_after: bytes) -> None:
         """Give the task the allocation of the one before it. If it cannot have that, it may still run elsewhere."""
@@ -140,7 +137,7 @@ class Launcher(AcceptContext):
             framework=self.framework.encoded_info,
             executor=spec.encoded,
             task_group=group.task_group,
-            resource_version_uuids=self._resource_versions(),
+            resource_version_uuids=[self.agent.resource_version] if self.agent.resource_version else [],
             launch_executor=is_new,
         )
         self.master.mailer.send(self.agent.pid, _RUN_TASK_GROUP, message.SerializeToString())
@@ -224,10 +221,8 @@ class Launcher(AcceptContext):
         task.accepted_at = self.master.clock.monotonic()
         self._last = task, claim
         add_task(self.master, task)
-        watch_time_limit(self.master, task, time_limit)
-
-    def _resource_versions(self) -> list[bytes]:
-        return [self.agent.resource_version] if self.agent.resource_version else []
+        if task.executor_id:
+            watch_time_limit(self.master, task, time_limit)
 
 
 def fail_tasks(
@@ -244,6 +239,15 @@ def fail_tasks(
     for task in tasks:
         refuse_task(master, framework, state, reason, message, task)
         yield None
+
+
+def _encode_run_options(options: tuple[str, bool, bool]) -> bytes:
+    """Encode the fields of a `RunTaskMessage` that most tasks of a framework have in common."""
+    pid, is_new, as_root = options
+    return views.RunTaskMessage(pid=pid, launch_executor=is_new, may_run_as_root=as_root or None).SerializeToString()
+
+
+_run_options = BoundedCache(_encode_run_options, size=lambda options: len(options[0]))
 
 
 def _check_no_id(operation: views.Offer.Operation) -> None:

@@ -50,7 +50,7 @@ class Usage:
         """The meter for such work, which the caller is about to change."""
         if not self._has_changed:
             self._begin_changes()
-        key = (framework, role, *resources.quantities.items())
+        key = (framework, role, *resources.scalars.items())
         if (meter := self._meters.get(key)) is None:
             meter = self._meters[key] = Meter(framework, role, resources.quantities)
         return meter

@@ -14,25 +14,31 @@ from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Executor, Framework, Task, TaskListing, TaskState
 from offerd.master.tasks.size_limits import MAX_STATUS_BYTES, MAX_STATUSES, kept_status
 from offerd.master.tasks.statuses import Reason, master_status, status_subject
+from offerd.model.identifiers import UUID_BYTES
 from offerd.model.tasks import FAILED_TASK_STATES, TERMINAL_TASK_STATES
-from offerd.wire.framing import field
+from offerd.wire.framing import field_head, heads
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Event
 
 _PROBE_REASONS = (pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED)
-_STATUSES, _UPDATE_UUID = pb.Task.STATUSES_FIELD_NUMBER, pb.Task.STATUS_UPDATE_UUID_FIELD_NUMBER
+_COUNTED_ENDS = TERMINAL_TASK_STATES | {pb.TASK_UNREACHABLE}
+_status_heads = heads[pb.Task.STATUSES_FIELD_NUMBER]
+_UUID_HEAD = field_head(pb.Task.STATUS_UPDATE_UUID_FIELD_NUMBER, UUID_BYTES)
 _STATES = {it: views.Task(state=it).SerializeToString() for it in pb.TaskState.values()}
-_UPDATE_STATES = {it: views.Task(status_update_state=it).SerializeToString() for it in pb.TaskState.values()}
+_UPDATE_HEADS = {
+    it: views.Task(status_update_state=it).SerializeToString() + _UUID_HEAD for it in pb.TaskState.values()
+}
 
 
 def add_task(master: Master, task: Task) -> None:
-    task.agent.tasks[task.framework.id, task.id] = task
-    if task.framework.tasks.setdefault(task.id, task) is not task:
-        task.framework.shadowed_tasks[task] = None
-    task.framework.task_counts[task.state] += 1
+    framework = task.framework
+    task.agent.tasks[framework.id, task.id] = task
+    if framework.tasks.setdefault(task.id, task) is not task:
+        framework.shadowed_tasks[task] = None
+    framework.task_counts[task.state] += 1
     if task.allocation and task.allocation.owner is task:
-        task.meter = master.usage.start(task.framework, task.allocation)
+        task.meter = master.usage.start(framework, task.allocation)
     if master.subscribers.streams:
         master.subscribers.publish("TASK_ADDED", task=task.listing.encoded)
 
@@ -40,20 +46,24 @@ def add_task(master: Master, task: Task) -> None:
 def record_status(
     master: Master, task: Task, status: views.TaskStatus, sent: bytes, latest_state: "TaskState | None" = None
 ) -> None:
-    """Record a status. `sent` is its encoded form, as the framework got it.
+    """Record a status. `sent` is its encoded form, as the framework got it. Its UUID, if any, must be valid.
 
     Changed fields are appended to the task's encoded listing without parsing it, since protobuf takes a field's last
     value.
     """
-    encoded, state = task.listing.encoded, status.state
+    listing, state = task.listing, status.state
+    encoded = listing.encoded
     if latest_state is None:
         latest_state = state
     if task.state not in TERMINAL_TASK_STATES:
-        task.framework.task_counts[task.state] -= 1
+        counts = task.framework.task_counts
+        counts[task.state] -= 1
+        counts[latest_state] += 1
         task.state = latest_state
         if latest_state in TERMINAL_TASK_STATES:
             release_task(master, task)
-        _count(master, task.framework, latest_state, status)
+        if latest_state in _COUNTED_ENDS:
+            _count_end(master, latest_state, status)
     if task.accepted_at is not None and (state == pb.TASK_RUNNING or status.has_skipped_states):
         now = master.clock.monotonic()
         master.metrics.launch_latency.observe(now - task.accepted_at)
@@ -63,7 +73,7 @@ def record_status(
     update = b""
     if uuid := status.uuid:
         task.update_state, task.update_uuid = state, uuid if state in TERMINAL_TASK_STATES else b""
-        update = _UPDATE_STATES[state] + field(_UPDATE_UUID, uuid)
+        update = _UPDATE_HEADS[state] + uuid
     if task.status_count is None:
         statuses = views.ShownTask.FromString(encoded).statuses
         task.status_count, task.listed_state = len(statuses), statuses[-1].state if statuses else None
@@ -77,11 +87,11 @@ def record_status(
         task.status_count += 1
     if status.HasField("data") or len(sent) > MAX_STATUS_BYTES:
         sent = kept_status(status)
-    for earlier in master.earlier_listings.values():
-        earlier.setdefault(task, task.listing)
-    task.listing = TaskListing(
-        b"".join((encoded, _STATES[task.state], field(_STATUSES, sent), update)), task.listing.user
-    )
+    if master.earlier_listings:
+        for earlier in master.earlier_listings.values():
+            earlier.setdefault(task, listing)
+    encoded = b"".join((encoded, _STATES[task.state], _status_heads[len(sent)], sent, update))
+    task.listing = TaskListing(encoded, listing.user)
 
 
 def _without_status(encoded: bytes, place: int) -> bytes:
@@ -90,11 +100,9 @@ def _without_status(encoded: bytes, place: int) -> bytes:
     return record.SerializeToString()
 
 
-def _count(master: Master, framework: Framework, state: TaskState, status: views.TaskStatus) -> None:
-    framework.task_counts[state] += 1
-    if state in TERMINAL_TASK_STATES or state == pb.TASK_UNREACHABLE:
-        has_reason = status.HasField("reason") and status.state == state
-        master.metrics.task_ends[state, status.source, status.reason if has_reason else None] += 1
+def _count_end(master: Master, state: TaskState, status: views.TaskStatus) -> None:
+    has_reason = status.HasField("reason") and status.state == state
+    master.metrics.task_ends[state, status.source, status.reason if has_reason else None] += 1
 
 
 def release_task(master: Master, task: Task) -> None:
@@ -124,14 +132,16 @@ def _pass_on(task: Task, allocation: Allocation, series: list[Task]) -> bool:
 
 
 def remove_task(master: Master, task: Task) -> None:
-    release_task(master, task)
-    del task.agent.tasks[task.framework.id, task.id]
-    if task.framework.tasks.get(task.id) is task:
-        del task.framework.tasks[task.id]
+    agent, framework = task.agent, task.framework
+    if task.allocation:
+        release_task(master, task)
+    del agent.tasks[framework.id, task.id]
+    if task in framework.shadowed_tasks:
+        del framework.shadowed_tasks[task]
     else:
-        del task.framework.shadowed_tasks[task]
-    if task.agent.drain and not task.agent.tasks:
-        master.check_drain_soon(task.agent)
+        del framework.tasks[task.id]
+    if agent.drain and not agent.tasks:
+        master.check_drain_soon(agent)
 
 
 def complete_task(master: Master, task: Task) -> None:
@@ -162,7 +172,8 @@ def refuse_task(
     """Tell the framework of a task that was never launched."""
     subject = status_subject(task.task_id, task.agent_id)
     status = _tell(framework, master_status(master, framework, state, reason, message, subject))
-    _count(master, framework, status.state, status)
+    framework.task_counts[status.state] += 1
+    _count_end(master, status.state, status)
 
 
 def _tell(framework: Framework, status: bytes) -> views.TaskStatus:

@@ -35,8 +35,8 @@ def read_time_limit(max_completion_time: bytes) -> float:
 
 
 def watch_time_limit(master: Master, task: Task, time_limit: float) -> None:
-    """Set the timer of a task that has just been launched."""
-    if task.executor_id and time_limit < inf:
+    """Set the timer of a task that has an executor, and has just been launched."""
+    if time_limit < inf:
         _set_timer(master, task, time_limit, master.clock.monotonic() + LONGEST_START_SECONDS)
 
 

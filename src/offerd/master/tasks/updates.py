@@ -1,6 +1,7 @@
 """What the master relays between a framework and its agents: status updates, acknowledgements and messages."""
 
 from offerd.master import events
+from offerd.master.state.lifecycle import CONNECTED_STATES
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
 from offerd.master.tasks.accounting import complete_task, record_status, remove_executor
@@ -43,14 +44,14 @@ def on_status_update(master: Master, sender: str, message: views.StatusUpdateMes
 
 
 def acknowledge(master: Master, framework: Framework, call: views.SchedulerCall.Acknowledge) -> None:
-    task_id, uuid = call.task_id, call.uuid
+    agent_id, task_id, uuid = call.agent_id, call.task_id, call.uuid
     check_uuid(uuid)
-    agent = master.agents.get(call.agent_id)
+    agent = master.agents.get(agent_id)
     task = agent.tasks.get((framework.id, task_id)) if agent else None
     # Drop the acknowledgement of an update that this master has not seen, so that the agent retries the update.
     # The task may also be in a part of the agent's report that is not applied yet.
-    is_early = task.update_state is None if task else master.agents.is_in_transition(call.agent_id)
-    if agent is None or not agent.connected or is_early:
+    is_early = task.update_state is None if task else master.agents.is_in_transition(agent_id)
+    if agent is None or agent.state not in CONNECTED_STATES or is_early:
         master.metrics.counts["invalid_status_update_acknowledgements"] += 1
         return
     is_last = False  # Then no update waits for the acknowledgement, and a launch on that agent is likely to follow.

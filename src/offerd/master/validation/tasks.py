@@ -73,7 +73,7 @@ def check_task(task: views.TaskInfo, context: AcceptContext, asked: list[bytes],
 def check_lone_task(task: views.TaskInfo) -> None:
     if task.HasField("executor") == task.HasField("command"):
         raise InvalidError("Task should have at least one (but not both) of CommandInfo or ExecutorInfo present")
-    if task.container and not shares_cgroups(task.container):
+    if task.HasField("container") and not shares_cgroups(task.container):
         raise InvalidError("Only tasks in a task group may have 'share_cgroups' set to 'false'")
 
 

@@ -22,6 +22,7 @@ Quantities: TypeAlias = Mapping[str, int]  # Thousandths by name, whatever the r
 UNIT = 1000
 MAX_SCALAR = 1e12  # In thousandths, this is still exact as a float.
 LONG = 256  # Resources with more kinds, edges or items than this are costly to copy.
+FEW_CHANGES = 8  # For so many changes, a copy for each costs less than checking each beforehand.
 MAX_SHOWN = 32  # The kinds, ranges or items that an error quotes.
 
 _NO_MEMBERS: dict[Kind, Any] = {}
@@ -146,8 +147,8 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         for kind, amount in other.scalars.items():
             if scalars.get(kind, 0) < amount:
                 return False
-        for kind, wanted in other.members.items():  # noqa: SIM110  A generator costs more than the whole check.
-            if kind not in members or not wanted <= members[kind]:
+        for kind in other.members:  # noqa: SIM110  A generator costs more than the whole check.
+            if kind not in members or not other.members[kind] <= members[kind]:
                 return False
         return True
 
@@ -177,8 +178,8 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         scalars, members = self.scalars, self.members
         for kind, amount in other.scalars.items():
             scalars[kind] = scalars.get(kind, 0) + amount
-        for kind, added in other.members.items():
-            members[kind] = members[kind] | added if kind in members else added
+        for kind in other.members:
+            members[kind] = members[kind] | other.members[kind] if kind in members else other.members[kind]
 
     def _subtract(self, other: "Resources") -> bool:
         """Subtract in place. If something is short, stop half-way and return False."""
@@ -207,17 +208,18 @@ NOTHING = Resources({})
 
 
 class Draft:
-    """Resources that are changed many times in a row. They are copied at the first change, and not at each."""
+    """Resources that may be changed many times in a row. After the first few changes, they are changed in place."""
 
-    __slots__ = ("_editable", "_is_private", "_now")
+    __slots__ = ("_copies", "_editable", "_now")
 
     def __init__(self, resources: Resources) -> None:
-        self._now, self._is_private = resources, False
+        self._now, self._copies = resources, 0  # The copies that were made since `_now` was last given out.
         self._editable: tuple[Kind, ...] = ()  # The kinds whose members are mutable until `_freeze`.
 
     def resources(self) -> Resources:
-        self._freeze()
-        self._is_private = False
+        if self._editable:
+            self._freeze()
+        self._copies = 0
         return self._now
 
     def part(self, kinds: Collection[Kind]) -> Resources:
@@ -231,7 +233,7 @@ class Draft:
     def change(self, taken: Resources, added: Resources | None = None) -> None:
         """Raises `ShortfallError`, and changes nothing, unless what is taken is there."""
         now = self._now
-        if self._is_private:
+        if self._copies == FEW_CHANGES:
             self.require(taken)
             for kind in taken.members:
                 if kind not in self._editable and is_long(held := now.members[kind]):
@@ -239,11 +241,13 @@ class Draft:
                     now.members[kind] = (
                         EditableRanges(cast(Any, list(held.edges))) if isinstance(held, Ranges) else set(held)
                     )
+            now._subtract(taken)
         else:
             now = Resources(now.scalars.copy(), now.members.copy())
-        if not now._subtract(taken):
-            raise self._now._shortfall(taken)
-        self._now, self._is_private = now, True
+            if not now._subtract(taken):
+                raise self._now._shortfall(taken)
+            self._now = now
+            self._copies += 1
         if added is not None:
             now._add(added)
 

@@ -75,9 +75,10 @@ class Ranges(msgspec.Struct, frozen=True, gc=False):
         edges = other.edges
         if self.edges == edges:
             return True
-        for start, stop in self.pairs():
+        own = iter(self.edges)
+        for start in own:
             at = bisect_right(edges, start)
-            if at % 2 == 0 or edges[at] < stop:
+            if at % 2 == 0 or edges[at] < next(own):
                 return False
         return True
 
@@ -91,10 +92,10 @@ class Ranges(msgspec.Struct, frozen=True, gc=False):
 
     def _paint(self, other: "Ranges", erase: int) -> "Ranges":
         """Fill or erase the other's spans: the edges under a span go, and its own stay where they mark a change."""
-        edges, done = self.edges, 0
+        edges, others, done = self.edges, iter(other.edges), 0
         painted: list[int] = []
-        for start, stop in other.pairs():
-            left = bisect_left(edges, start, done)
+        for start in others:
+            stop, left = next(others), bisect_left(edges, start, done)
             painted += edges[done:left]
             done = bisect_right(edges, stop, left)
             if left % 2 == erase:

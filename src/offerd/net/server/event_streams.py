@@ -78,7 +78,7 @@ def _framer(encoding: Encoding, event: Any) -> Callable[[bytes], bytes]:
 
 
 def _frame(record: bytes) -> bytes:
-    return b"".join((_heads[len(record)], record, b"\r\n"))
+    return _heads[len(record)] + record + b"\r\n"
 
 
 def _head(size: int) -> bytes:
@@ -146,7 +146,7 @@ class RecordStream:
         if self.closed:
             return
         if self._encoding is not JSON:
-            self._outbox.write(self._frame(event))
+            self._outbox.write(_frame(event))
         elif len(event) > LARGE_EVENT_BYTES:
             self._hold(_large_events(self._turn).render(self._kind, event, self._release), len(event))
         elif self._held:

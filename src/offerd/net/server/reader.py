@@ -113,8 +113,28 @@ class RequestReader:
     def on_message_complete(self) -> None:
         if self._stream:
             self._stream.feed_eof()
-        else:
-            self._enqueue()
+            return
+        parser: Any = self._parser
+        body: Any = self._body
+        keeps_alive = parser.should_keep_alive()
+        request = Request(
+            parser.get_method(),
+            self._target,
+            self._headers,
+            self._is_message,
+            body if type(body) is bytes or len(body) > MAX_MESSAGE_BYTES else bytes(body),  # A large copy would stall.
+            self._transport,
+            keeps_alive,
+            not (self._is_old_http if keeps_alive else self._speaks_old_http()),
+            self._peer,
+            None,
+            self._number,
+        )
+        self._waiting.append(request)
+        self._target, self._body, self._head_bytes = b"", b"", 0
+        self._fields.clear()
+        if self._deadline or self._is_large_report:
+            self._forget_request()
 
     def _differs_only_in_length(self) -> bool:
         """Bodies vary in size, which is no reason to identify the caller again."""
@@ -135,49 +155,30 @@ class RequestReader:
         if self._head_bytes > MAX_HEAD_BYTES and _size(self._target, headers) > MAX_HEAD_BYTES:
             raise _long_head()
         is_large, expects = _is_large(length := headers.get(b"content-length", b"")), b"expect" in headers
-        if headers.get(b"content-type") == _STREAMED:
-            self._stream = asyncio.StreamReader()
-            self._stream.set_transport(self._transport)  # The stream pauses reading while the handler is behind.
-        elif is_large:
+        is_streamed = headers.get(b"content-type") == _STREAMED
+        if is_large and not is_streamed:
             self._check_size(int(length))
         if expects:
             self._ask_for_body()
-        if self._stream or absolute or is_large or expects or b"upgrade" in headers:  # These need action each time.
+        if is_streamed or absolute or is_large or expects or b"upgrade" in headers:  # These need action each time.
             self._usual_fields = None
         else:
             secret = headers.get(b"authorization")
             self._usual_fields = [(name, _Secret(it) if it is secret else it) for name, it in self._fields]
             names = [name.lower() for name, _ in self._fields]
             self._length_at = names.index(b"content-length") if length else -1
-        if self._stream:
-            self._enqueue()
+        if is_streamed:
+            self._begin_stream()
 
-    def _request(self) -> Request:
-        parser: Any = self._parser
-        body, keeps_alive = self._body, parser.should_keep_alive()
-        return Request(
-            parser.get_method(),
-            self._target,
-            self._headers,
-            self._is_message,
-            bytes(body) if len(body) <= MAX_MESSAGE_BYTES else cast(bytes, body),  # A larger copy would stall.
-            self._transport,
-            keeps_alive and not self._stream,
-            not (self._is_old_http if keeps_alive else self._speaks_old_http()),
-            self._peer,
-            self._stream,
-            self._number,
-        )
+    def _begin_stream(self) -> None:
+        """Queue a request whose body is read as it arrives. It is the last on its connection."""
+        self.on_message_complete()
+        request, self._stream = cast(Request, self._waiting[-1]), asyncio.StreamReader()
+        self._stream.set_transport(self._transport)  # The stream pauses reading while the handler is behind.
+        request.stream, request.keep_alive = self._stream, False
 
     def _speaks_old_http(self) -> bool:
         return cast(Any, self._parser).get_http_version() == "1.0"  # type: ignore[no-any-return]
-
-    def _enqueue(self) -> None:
-        self._waiting.append(self._request())
-        self._target, self._body, self._head_bytes = b"", b"", 0
-        self._fields.clear()
-        if self._deadline or self._is_large_report:
-            self._forget_request()
 
     def _forget_request(self) -> None:
         self._body = b""
@@ -192,8 +193,9 @@ class RequestReader:
         if size > (limit := body_limit(self._target, self._headers)):
             raise HttpError(413, f"The request's body is over the limit of {limit} bytes, at {size}; split the call")
         if not self._is_large_report and is_report(self._target, self._headers):
-            preview = self._request()
-            preview.authorize_only = True
+            head = cast(Any, self._parser).get_method(), self._target, self._headers, self._is_message
+            preview = Request(*head, b"", self._transport, True, not self._speaks_old_http(), self._peer)
+            preview.connection, preview.authorize_only = self._number, True
             self._handler(preview)  # This raises unless the sender is an admitted agent.
             self._is_large_report = True
 

@@ -1,8 +1,9 @@
 """Which handler a request goes to."""
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from offerd.model.errors import NotFoundError, UnavailableError
 from offerd.net.http import ACCEPTED, Answer, Handler, HttpError, Request
@@ -14,9 +15,9 @@ READ = ("GET", "HEAD", "OPTIONS", "POST")
 POST = ("POST",)
 
 
-class Route(NamedTuple):
+class Route(Struct, frozen=True):
     handler: Handler
-    methods: frozenset[bytes]
+    methods: tuple[bytes, ...]
 
 
 class Router:
@@ -37,7 +38,7 @@ class Router:
         self._matches.clear()
 
     def add(self, path: str, handler: Handler, methods: Collection[str] = READ) -> None:
-        self._routes[path] = Route(self._guard(path, handler), frozenset(method.encode() for method in methods))
+        self._routes[path] = Route(self._guard(path, handler), tuple(method.encode() for method in methods))
         self._matches.clear()
 
     def __call__(self, request: Request) -> Answer:
@@ -47,13 +48,13 @@ class Router:
             return self._libprocess(request)
         if request.authorize_only:
             return ACCEPTED
-        handler, methods = self._matches[request.target.partition(b"?")[0]]
-        if request.method not in methods:
-            allowed = ", ".join(sorted(method.decode() for method in methods))
+        route = self._matches[request.target.partition(b"?")[0]]
+        if request.method not in route.methods:
+            allowed = ", ".join(sorted(method.decode() for method in route.methods))
             raise HttpError(405, f"Expecting one of {allowed}, but received {request.method.decode()}", Allow=allowed)
         if b"content-encoding" in request.headers:  # Only here, so that requests that wait their turn stay small.
             unpack(request)
-        return handler(request)
+        return route.handler(request)
 
     def _match(self, encoded_path: bytes) -> Route:
         asked = unquote(encoded_path.decode(errors="replace"))

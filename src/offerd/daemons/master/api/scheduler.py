@@ -66,12 +66,12 @@ class SchedulerApi:
         return (yield from _steps_of(self._begin(request, call)))
 
     def _begin(self, request: Request, call: views.SchedulerCall) -> Response | Steps[Outcome]:
-        if check_call(call) == _SUBSCRIBE:
+        if (kind := check_call(call)) == _SUBSCRIBE:
             return self._read_subscription(request, call.subscribe)
         framework = self._caller(request, call)
         if self._throttles and (throttle := self._throttles.of(framework.principal)):
             return self._throttle(throttle, request, call)
-        return self._perform(framework, call)
+        return self._perform(framework, call, kind)
 
     def _caller(self, request: Request, call: views.SchedulerCall) -> Framework:
         framework = self._master.frameworks.get(call.framework_id)
@@ -89,8 +89,8 @@ class SchedulerApi:
             raise InvalidError("A call needs the 'Mesos-Stream-Id' header that came with the latest subscription")
         return framework
 
-    def _perform(self, framework: Framework, call: views.SchedulerCall) -> Response | Steps[Outcome]:
-        steps, kind = begin_call(self._master, framework, call), call.type
+    def _perform(self, framework: Framework, call: views.SchedulerCall, kind: int) -> Response | Steps[Outcome]:
+        steps = begin_call(self._master, framework, call)
         if steps is None and kind not in _STORED:
             return ACCEPTED
         return self._complete(steps or (), kind)
@@ -107,7 +107,7 @@ class SchedulerApi:
         answer: asyncio.Future[Outcome] = self._turn.loop.create_future()
 
         def perform() -> Steps[Outcome]:
-            return (yield from _steps_of(self._perform(self._caller(request, call), call)))
+            return (yield from _steps_of(self._perform(self._caller(request, call), call, call.type)))
 
         def submit() -> None:
             if not answer.cancelled():
