@@ -154,8 +154,7 @@ class Rig(contextlib.ExitStack):
             return self.core
 
         def keep_accept(port, tls, limits, new_handler):
-            setup = mock.Mock(cancelling=lambda: False), "127.0.0.1", os.getuid()
-            self._accept = lambda: connection.Connection(new_handler(), limits, setup)
+            self._accept = lambda: connection.Connection(new_handler(), limits, "127.0.0.1", os.getuid())
             return port
 
         for owner, name, stand_in in [

@@ -105,10 +105,11 @@ def run(scene, **options):
 
 
 def test_the_largest_holder_is_evicted_until_the_shares_are_even():
-    pool, first, second, dropped = SharedPool(10), CallerAccount(), CallerAccount(), []
+    first, second, dropped = CallerAccount(), CallerAccount(), []
+    pool = SharedPool(10, dropped.append)
 
     def take(account, count):
-        return sum(pool.take(account, it, lambda it=it: dropped.append((account, it))) for it in range(count))
+        return sum(pool.take(account, (account, it)) for it in range(count))
 
     assert (take(first, 20), take(second, 20)) == (10, 5)
     assert dropped == [(first, it) for it in (9, 8, 7, 6, 5)]

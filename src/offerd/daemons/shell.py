@@ -157,6 +157,7 @@ class Shell:
         if self._database:
             self._term = self._new_term(LoopClock, Turn(self.loop), GroupedStore(self._database, self.stop))
         self.router = Router(actor, self.transport.receive if self._term else _refuse_message, access.guard)
+        self._route = self.router.__call__  # Bound once, for all connections.
         self._stopped: asyncio.Future[OfferdError | None] = self.loop.create_future()
         self._background: set[asyncio.Task[None]] = set()
         self.count_records: Callable[[], int] = _no_records  # For `garbage`. A core may set it, for its term.
@@ -227,15 +228,14 @@ class Shell:
         """Close every connection after a term, so that peers look for the leader again."""
         for link in self.transport.links.values():
             link.outbox.abort()
-        for connection in self._limits.connections.holders():
-            if isinstance(connection, Connection):  # The others are still being accepted.
-                connection.reset()
+        for connection in self._connections():
+            connection.reset()
         self._term, self.count_records = None, _no_records
 
     def end_sessions(self, is_ended: Callable[[Caller], bool]) -> None:
         """Close these callers' connections, and with them their streams and sessions."""
-        for connection in self._limits.connections.holders():
-            if isinstance(connection, Connection) and connection.caller and is_ended(connection.caller):
+        for connection in self._connections():
+            if connection.caller and is_ended(connection.caller):
                 connection.reset()
 
     def stop(self, error: OfferdError | None = None) -> None:
@@ -251,8 +251,11 @@ class Shell:
             self.stop(OfferdError(_STOPPED_BY_BUG.format(type(error).__name__)))
         log.error(context["message"], exc_info=error)
 
+    def _connections(self) -> list[Connection]:
+        return cast("list[Connection]", self._limits.connections.holders())
+
     def _new_handler(self) -> Handler:
-        return ConnectionLogin(self._authenticator, self.router.__call__).enter
+        return ConnectionLogin(self._authenticator, self._route).enter
 
     def _new_term(self, clock: type[LoopClock], turn: Turn, store: GroupedStore) -> _Term:
         return _Term(turn, clock(turn), MessageTransport(turn, self.pid, self.tls, self._limits), store)

@@ -3,9 +3,11 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Hashable
+from collections.abc import Callable, Coroutine, Generator
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
+
+H = TypeVar("H")
 
 SLICE_SECONDS = 0.05  # All connections of one caller share this time, and then the other callers have a turn.
 STEP_SECONDS = 0.003  # What the next step of a read is expected to take.
@@ -109,26 +111,26 @@ class _Metered(Generator[Any, None, None]):
             turn.set_result(None)
 
 
-class SharedPool:
+class SharedPool(Generic[H]):
     """Something that can run out. A caller may take all that is free. After that, the largest holder is evicted.
 
     No fixed share would do, since one address may stand for a single script or for a whole fleet of agents.
     """
 
-    def __init__(self, capacity: int, assured: int = 0) -> None:
-        """Each caller may hold `assured`, even beyond the capacity."""
-        self.capacity, self.used, self._assured = capacity, 0, assured
+    def __init__(self, capacity: int, evict: Callable[[H], object], assured: int = 0) -> None:
+        """`evict` is called with each holder that loses its part. Each caller may hold `assured`, whatever is free."""
+        self.capacity, self.used, self._evict, self._assured = capacity, 0, evict, assured
         self._totals: dict[CallerAccount, int] = {}
-        self._holders: dict[CallerAccount, dict[Hashable, tuple[int, Callback]]] = {}
+        self._holders: dict[CallerAccount, dict[H, int]] = {}  # What each holds, the oldest first.
         self._largest_holder: CallerAccount | None = None
         self._recount_at = 0.0
 
-    def take(self, account: CallerAccount, holder: Hashable, drop: Callback, size: int = 1) -> bool:
-        """Make `holder` hold `size` in all, and return whether there was room. `drop` is called if it is evicted."""
+    def take(self, account: CallerAccount, holder: H, size: int = 1) -> bool:
+        """Make `holder` hold `size` in all, and return whether there was room."""
         if account in self._holders:
             self.release(account, holder)
         if has_room := self.used + size <= self.capacity or self.make_room(account, size):
-            self.hold(account, holder, drop, size)
+            self.hold(account, holder, size)
         return has_room
 
     def make_room(self, account: CallerAccount, size: int = 1) -> bool:
@@ -137,36 +139,39 @@ class SharedPool:
         while self.used + size > self.capacity:
             if not (other := self.largest_holder()) or self._totals[other] <= max(wanted, self._assured):
                 return wanted <= self._assured
-            self.drop(other, next(reversed(self._holders[other])))
+            self._drop(other, next(reversed(self._holders[other])))
         return True
 
-    def hold(self, account: CallerAccount, holder: Hashable, drop: Callback, size: int = 1) -> None:
+    def hold(self, account: CallerAccount, holder: H, size: int = 1) -> None:
         """Record a new holder, whether or not there is room."""
-        self._holders.setdefault(account, {})[holder] = size, drop
-        self._totals[account] = self._totals.get(account, 0) + size
         self.used += size
+        if account in self._holders:
+            self._holders[account][holder] = size
+            self._totals[account] += size
+        else:
+            self._holders[account], self._totals[account] = {holder: size}, size
 
-    def release(self, account: CallerAccount, holder: Hashable) -> None:
+    def release(self, account: CallerAccount, holder: Any) -> None:
         if not (holders := self._holders.get(account)) or holder not in holders:
             return
-        size, _ = holders.pop(holder)
+        size = holders.pop(holder)
         self.used -= size
-        self._totals[account] -= size
-        if not holders:
+        if holders:
+            self._totals[account] -= size
+        else:
             del self._holders[account], self._totals[account]
             if self._largest_holder is account:
                 self._largest_holder = None
 
-    def drop(self, account: CallerAccount, holder: Hashable) -> None:
-        _, drop = self._holders[account][holder]
-        self.release(account, holder)
-        drop()
-
     def drop_oldest(self, account: CallerAccount | None) -> None:
         if account in self._holders:
-            self.drop(account, next(iter(self._holders[account])))
+            self._drop(account, next(iter(self._holders[account])))
 
-    def holders(self) -> list[Hashable]:
+    def _drop(self, account: CallerAccount, holder: H) -> None:
+        self.release(account, holder)
+        self._evict(holder)
+
+    def holders(self) -> list[H]:
         return [holder for holders in self._holders.values() for holder in holders]
 
     def held_by(self, account: CallerAccount) -> int:

@@ -4,9 +4,9 @@ import math
 import socket
 import weakref
 from collections.abc import Collection, Hashable, Mapping
-from functools import partial
+from typing import Protocol
 
-from offerd.net.accounts import Callback, CallerAccount, SharedPool
+from offerd.net.accounts import CallerAccount, SharedPool
 from offerd.net.http import HttpError, Request, is_message
 from offerd.net.turn import DeferredFlush, WorkQueue
 from offerd.wire.sizes import MAX_BODY_BYTES, MAX_TASK_CALL_BYTES
@@ -45,6 +45,27 @@ def _path(target: bytes) -> bytes:
     return target.partition(b"?")[0].removeprefix(b"/master").removeprefix(b"/slave(1)").rstrip(b"/")
 
 
+class Holder(Protocol):
+    """A connection or a link."""
+
+    def evict(self) -> None:
+        """Close, to make room for another caller. A connection calls `ServerLimits.forget` at once."""
+
+
+class Receiver(Protocol):
+    """A connection that buffers requests."""
+
+    def refuse_for_memory(self) -> None: ...
+
+
+def _evict(holder: Holder) -> None:
+    holder.evict()
+
+
+def _refuse(receiver: Receiver) -> None:
+    receiver.refuse_for_memory()
+
+
 class ServerLimits:
     """The pools that all connections and links of one daemon draw on.
 
@@ -63,20 +84,27 @@ class ServerLimits:
         """`max_sockets` is for connections and links together."""
         self.request_seconds, self._trusted_users = request_seconds, trusted_users
         self._max_connections, self._max_sockets = max_connections, max_sockets
-        self.connections = SharedPool(min(max_connections, max_sockets))
-        self.strangers = SharedPool(self.connections.capacity)  # These are among `connections` too.
-        self.links = SharedPool(max_sockets // 2)  # Links that a caller's message made the daemon dial.
-        self.open_requests = SharedPool(max_open_requests)
-        self.arriving = SharedPool(MAX_ARRIVING_BYTES, ASSURED_ARRIVING_BYTES)  # Bytes of unserved requests.
-        self.arriving_from_strangers = SharedPool(MAX_STRANGERS_BYTES)
-        self.reports = SharedPool(2 * MAX_REPORT_BYTES)  # For the large reports of admitted agents.
-        self.unsent = SharedPool(MAX_UNSENT_BYTES)  # Bytes of answers and events whose readers are behind.
+        self.connections = SharedPool(min(max_connections, max_sockets), _evict)
+        self.strangers = SharedPool(self.connections.capacity, _evict)  # These are among `connections` too.
+        self.links = SharedPool(max_sockets // 2, _evict)  # Links that a caller's message made the daemon dial.
+        self.open_requests = SharedPool(max_open_requests, _evict)
+        self.arriving = SharedPool(MAX_ARRIVING_BYTES, _refuse, ASSURED_ARRIVING_BYTES)  # Bytes of unserved requests.
+        self.arriving_from_strangers = SharedPool(MAX_STRANGERS_BYTES, _refuse)
+        self.reports = SharedPool(2 * MAX_REPORT_BYTES, _refuse)  # For the large reports of admitted agents.
+        self.unsent = SharedPool(MAX_UNSENT_BYTES, _evict)  # Bytes of answers and events whose readers are behind.
         self.deferred_flush, self.deferred_tls_flush = DeferredFlush(), DeferredFlush(TLS_ANSWER_SECONDS)
         # After a failover all agents register at once, and each is a caller with a slice of its own.
         self.registrations = WorkQueue()
         # For each libprocess sender, the numbers of its connections whose messages wait for a later turn, in order.
         self.deferred_senders: dict[bytes, list[int]] = {}
         self._accounts: weakref.WeakValueDictionary[Hashable, CallerAccount] = weakref.WeakValueDictionary()
+        idle_seconds = min(math.ceil(request_seconds), _LONGEST_KEEPALIVE_SECONDS)
+        self._keep_alive_options = (
+            (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle_seconds),
+            (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, math.ceil(idle_seconds / KEEPALIVE_PROBES)),
+            (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_PROBES),
+            (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+        )
 
     def account_of(self, ip: str, uid: int | None) -> CallerAccount:
         """A user of this machine can call from any loopback address, so only a trusted user has an account for each."""
@@ -86,7 +114,7 @@ class ServerLimits:
             account = self._accounts[key] = CallerAccount(is_trusted)
         return account
 
-    def admit(self, account: CallerAccount, connection: Hashable, drop: Callback) -> bool:
+    def admit(self, account: CallerAccount, connection: Holder) -> bool:
         """Count a new connection as a stranger, if there is room or room can be made."""
         pool, strangers = self.connections, self.strangers
         pool.capacity = min(self._max_connections, self._max_sockets - self.links.used)
@@ -95,16 +123,13 @@ class ServerLimits:
                 strangers.drop_oldest(strangers.largest_holder())
             elif not pool.make_room(account):
                 strangers.drop_oldest(account)
-        evict = partial(self._evict, account, connection, drop)
-        if has_room := pool.take(account, connection, evict):
-            strangers.hold(account, connection, evict)
-        return has_room
+            if not pool.make_room(account):
+                return False
+        pool.hold(account, connection)
+        strangers.hold(account, connection)
+        return True
 
-    def _evict(self, account: CallerAccount, connection: Hashable, drop: Callback) -> None:
-        self.forget(account, connection)
-        drop()
-
-    def forget(self, account: CallerAccount, connection: Hashable) -> None:
+    def forget(self, account: CallerAccount, connection: Holder) -> None:
         self.strangers.release(account, connection)
         self.connections.release(account, connection)
 
@@ -117,8 +142,5 @@ class ServerLimits:
 
     def keep_alive(self, link: socket.socket) -> None:
         """Have the kernel end a connection whose peer has vanished. What a listener accepts inherits this."""
-        seconds = min(math.ceil(self.request_seconds), _LONGEST_KEEPALIVE_SECONDS)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, math.ceil(seconds / KEEPALIVE_PROBES))
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_PROBES)
-        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for level, option, value in self._keep_alive_options:
+            link.setsockopt(level, option, value)

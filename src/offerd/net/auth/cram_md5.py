@@ -85,7 +85,8 @@ class Authenticator:
         self._transport, self._clock, self._evaluator, self._timeout = transport, clock, evaluator, timeout
         self._sessions: dict[str, _Session] = {}  # By the pid that speaks for the client.
         self._proofs: dict[str, dict[str, Proof]] = {}  # By address, then pid.
-        self._session_pool, self._proof_pool = SharedPool(MAX_SESSIONS), SharedPool(MAX_PROOFS)
+        self._session_pool: SharedPool[str] = SharedPool(MAX_SESSIONS, partial(self._give_up, reason=_TOO_MANY))
+        self._proof_pool = SharedPool(MAX_PROOFS, self.forget)
         self._check_claim, self._on_change, self._identities = check_claim, on_change, identities
         transport.handle(by_full_name({internal.AuthenticateMessage: transport.once_linked(self._on_request)}))
         steps = {internal.AuthenticationStartMessage: self._on_start, internal.AuthenticationStepMessage: self._on_step}
@@ -108,7 +109,7 @@ class Authenticator:
         account = cast(Request, self._transport.receiving).peer.account
         if not self._evaluator.credentials:
             self._fail(sender, "No authenticator loaded: the master was started without --credentials")
-        elif not self._session_pool.take(account, sender, partial(self._give_up, sender, _TOO_MANY)):
+        elif not self._session_pool.take(account, sender):
             self._fail(sender, _TOO_MANY)
         else:
             timer = self._clock.call_later(self._timeout, self._give_up, sender, _TOO_SLOW)
@@ -155,7 +156,7 @@ class Authenticator:
             self._fail(sender, str(error))
             return
         self.forget(client)
-        if not self._proof_pool.take(proof.peer.account, client, partial(self.forget, client)):
+        if not self._proof_pool.take(proof.peer.account, client):
             self._fail(sender, _TOO_MANY)
             return
         self._proofs.setdefault(address_of(client), {})[client] = proof

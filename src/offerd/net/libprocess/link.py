@@ -1,13 +1,13 @@
 """The connection that a daemon opens to send libprocess messages to one address."""
 
 import asyncio
-import contextlib
 import errno
 import re
 import socket
 from collections.abc import Callable
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias
 
+import msgspec
 import structlog
 
 from offerd.net.accounts import CallerAccount
@@ -29,36 +29,36 @@ _REFUSAL = re.compile(rb"HTTP/1\.1 ([45]\d\d) (?:[^\r]+\r\n){1,20}\r\n((?:(?!HTT
 log = structlog.get_logger()
 
 
+class LinkOwner(msgspec.Struct, frozen=True):
+    """What all links of a daemon have in common."""
+
+    turn: Turn
+    ip: str
+    tls: Tls | None
+    limits: ServerLimits
+    on_open: Callable[["Link"], object]
+    on_lost: Callable[["Link", str], object]  # Takes the failure, or an empty string if the link had opened.
+    on_answers: Callable[[bytes], object] | None = None  # Takes the peer's responses, in place of the log.
+
+
 class Link(asyncio.Protocol):
     """An outbound connection. What is written before it opens waits, and the peer's refusals are logged."""
 
     __slots__ = (
-        "__weakref__", "_account", "_closed", "_last_refusal", "_limits", "_on_answers", "_on_lost", "_on_open",
-        "_opening", "_own_ip", "_tls", "_transport", "address", "outbox", "pids", "waiting", "watchers",
+        "__weakref__", "_account", "_closed", "_last_refusal", "_opening", "_owner", "_transport", "address", "outbox",
+        "pids", "waiting", "watchers",
     )  # fmt: skip
 
-    def __init__(
-        self,
-        turn: Turn,
-        address: str,
-        on_open: Callable[["Link"], None],
-        on_lost: Callable[["Link", str], None],
-        own_ip: str,
-        tls: Tls | None,
-        limits: ServerLimits,
-        on_answers: Callable[[bytes], object] | None = None,
-    ) -> None:
-        self._own_ip, self._tls, self._limits = own_ip, tls, limits
-        self.address, self.outbox, self._on_open, self._on_lost = address, Outbox(turn), on_open, on_lost
+    def __init__(self, owner: LinkOwner, address: str) -> None:
+        self._owner, self.address, self.outbox = owner, address, Outbox(owner.turn)
         self.waiting: dict[str, tuple[MessageHandler, Request]] = {}  # Messages that wait for the link, by sender.
-        self.watchers: dict[ExitHandler, None] = {}
+        self.watchers: tuple[ExitHandler, ...] = ()
         self.pids: list[str] = []  # The keys of `MessageTransport.targets` that lead here.
         self._transport: asyncio.Transport | None = None
-        self._on_answers = on_answers  # Takes the peer's responses, in place of the log.
         self._closed = False
         self._account: CallerAccount | None = None
         self._last_refusal = b""
-        self._opening: asyncio.Task[None] | None = turn.loop.create_task(self._connect(turn.loop))
+        self._opening: asyncio.Task[None] | None = owner.turn.loop.create_task(self._connect())
 
     @property
     def is_open(self) -> bool:
@@ -72,8 +72,8 @@ class Link(asyncio.Protocol):
     def charge(self, account: CallerAccount) -> None:
         """Count the link against the caller whose message caused it. The link fails if that caller has too many."""
         self._account = account
-        if not self._limits.links.take(account, self, self._evict):
-            self._evict()
+        if not self._owner.limits.links.take(account, self):
+            self.evict()
 
     def abort(self, failure: str) -> None:
         if self._opening:
@@ -90,61 +90,64 @@ class Link(asyncio.Protocol):
             (self._transport.write_eof if self._transport.can_write_eof() else self._transport.close)()
             asyncio.get_running_loop().call_later(CONNECT_SECONDS, self._transport.abort)
 
-    async def _connect(self, loop: asyncio.AbstractEventLoop) -> None:
+    async def _connect(self) -> None:
         try:
-            if self._tls:
+            if tls := self._owner.tls:
                 async with asyncio.timeout(CONNECT_SECONDS):
-                    await self._tls.connect(self, self.address, self._dial)
+                    await tls.connect(self, self.address, self._dial)
             else:  # The kernel bounds the dialling. Our own clock would blame peers when this daemon is behind.
-                await loop.create_connection(lambda: self, sock=await self._dial())
+                await self._owner.turn.loop.create_connection(lambda: self, sock=await self._dial())
         except (OSError, ValueError) as error:
             error.__traceback__ = None  # The frames hold the future that holds the error.
             self._end(str(error) or "timed out")
         self._opening = None
 
-    def _evict(self) -> None:
+    def evict(self) -> None:
         self.abort("the daemon has no room for more links, and this peer has the most; raise its limit on open files")
 
     def _end(self, failure: str) -> None:
-        self._transport = self._on_answers = None
+        self._transport = None
         if self._account:
-            self._limits.links.release(self._account, self)
-        self._on_lost(self, failure)
+            self._owner.limits.links.release(self._account, self)
+        self._owner.on_lost(self, failure)
 
-    async def _dial(self) -> socket.socket:
+    async def _dial(self) -> Any:
         """Connect from the address in this daemon's pid if possible, since the peer checks that the two match."""
-        host, _, port = self.address.rpartition(":")
-        link = cast(socket.socket, socket.SocketType(socket.AF_INET, _STREAM))  # `socket.socket` costs double.
+        (host, _, port), own_ip = self.address.rpartition(":"), self._owner.ip
+        link: Any = socket.SocketType(socket.AF_INET, _STREAM)  # `socket.socket` costs double.
         try:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, SYN_RETRIES)
-            self._limits.keep_alive(link)
-            if host.startswith("127.") or not self._own_ip.startswith("127."):
+            self._owner.limits.keep_alive(link)
+            if host.startswith("127.") or not own_ip.startswith("127."):
                 link.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)  # Or each link would use up a port.
-                with contextlib.suppress(OSError):  # Behind NAT, the address is another machine's.
-                    link.bind((self._own_ip, 0))
+                try:  # noqa: SIM105
+                    link.bind((own_ip, 0))
+                except OSError:  # Behind NAT, the address is another machine's.
+                    pass
+            peer = host, int(port)
             if _is_ip_address(host):  # A host name is left to the loop, which resolves it.
                 # When many peers come at once, a turn outlasts the handshake, and the loop need not watch for its end.
-                link.connect_ex((host, int(port)))
+                link.connect_ex(peer)
                 await asyncio.sleep(0)
-                if link.connect_ex((host, int(port))) in (0, errno.EISCONN):
+                if link.connect_ex(peer) in (0, errno.EISCONN):
                     return link
-            await asyncio.get_running_loop().sock_connect(link, (host, int(port)))
+            await asyncio.get_running_loop().sock_connect(link, peer)
         except BaseException:
             link.close()
             raise
         return link
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self.outbox.attach(self._transport)
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self.outbox.attach(transport)
         if self._closed:
             self.close()
         else:
-            self._on_open(self)
+            self._owner.on_open(self)
 
     def data_received(self, data: bytes) -> None:
-        if self._on_answers:
-            self._on_answers(data)
+        if on_answers := self._owner.on_answers:
+            on_answers(data)
         elif (refusal := _REFUSAL.search(data)) and refusal[1] + refusal[2] != self._last_refusal:
             self._last_refusal, reason = refusal[1] + refusal[2], refusal[2].decode(errors="replace")
             log.warning("a peer refused a message", address=self.address, status=int(refusal[1]), reason=reason)

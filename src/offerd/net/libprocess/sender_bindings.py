@@ -6,7 +6,7 @@ while a sender's connection is open, the same name on another is an impostor's.
 
 import contextlib
 import socket
-from functools import cache, partial
+from functools import cache
 
 from offerd.model.errors import ForbiddenError, UnavailableError
 from offerd.model.services import host_of
@@ -21,24 +21,25 @@ class SenderBindings:
     """Maps each sender's pid to the connection that speaks for it, until that connection is lost."""
 
     def __init__(self) -> None:
-        self._names = SharedPool(MAX_BINDINGS)
+        self._names = SharedPool(MAX_BINDINGS, self.release)
         self.holders: dict[str, Peer] = {}
-        self._held: dict[Peer, set[str]] = {}
+        self._held: dict[Peer, dict[str, None]] = {}  # A small dict takes less memory than a set.
 
     def bind(self, name: str, peer: Peer) -> None:
-        self.release(name)
-        if not self._names.take(peer.account, name, partial(self.release, name)):
+        if name in self.holders:
+            self.release(name)
+        if not self._names.take(peer.account, name):
             raise UnavailableError(f"{MAX_BINDINGS} senders are connected, and this caller has the most")
         if peer not in self._held:
             peer.log_in()
-            self._held[peer] = set()
+            self._held[peer] = {}
             peer.on_lost.append(self._on_lost)
-        self._held[peer].add(name)
+        self._held[peer][name] = None
         self.holders[name] = peer
 
     def release(self, name: str) -> None:
         if holder := self.holders.pop(name, None):
-            self._held[holder].remove(name)
+            del self._held[holder][name]
             self._names.release(holder.account, name)
 
     def _on_lost(self, peer: Peer) -> None:

@@ -11,17 +11,18 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import TypeAlias, TypeVar, cast
+from typing import TypeAlias, TypeVar
 from urllib.parse import unquote
 
 import structlog
 from google.protobuf.message import Message
+from msgspec.structs import replace
 
 from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.services import address_of, host_of
 from offerd.net.accounts import CallerAccount, SharedPool
 from offerd.net.http import ACCEPTED, Answer, HttpError, Request, Response
-from offerd.net.libprocess.link import CONNECT_SECONDS, ExitHandler, Link, MessageHandler
+from offerd.net.libprocess.link import CONNECT_SECONDS, ExitHandler, Link, LinkOwner, MessageHandler
 from offerd.net.libprocess.ordering import LinkOrder
 from offerd.net.limits import ServerLimits
 from offerd.net.tls import Tls
@@ -80,15 +81,15 @@ class MessageTransport(Actor):
 
     def __init__(self, turn: Turn, pid: str, tls: Tls | None = None, limits: ServerLimits | None = None) -> None:
         super().__init__(self, pid)
-        self._tls, self._limits = tls, limits or ServerLimits()
+        self._link_owner = LinkOwner(turn, host_of(pid), tls, limits or ServerLimits(), self._opened, self._lost)
         self._on_exit: ExitHandler = lambda address: None
         self.links: dict[str, Link] = {}
         self.targets: dict[str, tuple[Outbox, bytes]] = {}  # For each pid, with the start of a request to it.
-        self._turn, self._ip = turn, host_of(pid)
+        self._turn = turn
         self._actors: dict[str, Actor] = {pid: self}
         self._failures: dict[str, str] = {}  # What was last logged of each address that cannot be reached.
         self._ready_links: deque[Link] = deque()  # Links that have opened, and have first messages waiting.
-        self._waiting = SharedPool(MAX_WAITING)
+        self._waiting = SharedPool(MAX_WAITING, self._drop_waiting)
         self._order = LinkOrder(time.monotonic)
         self._authorizers: Mapping[str, Authorizer] | None = None
         self._unhandled: Authorizer = _allow_all
@@ -174,7 +175,8 @@ class MessageTransport(Actor):
 
     def watch(self, pid: str, on_exit: ExitHandler) -> None:
         """Link, and call back once when that link is lost."""
-        self.link_to(address_of(pid)).watchers[on_exit] = None
+        if on_exit not in (link := self.link_to(address_of(pid))).watchers:
+            link.watchers += (on_exit,)
 
     def once_linked(self, handler: MessageHandler) -> MessageHandler:
         """Wrap the handler of a peer's first message, so that it runs once an answer can be sent, or not at all."""
@@ -184,11 +186,11 @@ class MessageTransport(Actor):
             if link.is_open and not link.waiting:
                 handler(sender, body)
                 return
-            request, size = cast(Request, self.receiving), 1 + len(body) // BYTES_PER_WAITING
-            drop = partial(self._drop_waiting, link, sender)
+            request = self.receiving
+            assert request
             if sender in link.waiting:
                 self._take_waiting(link, sender)
-            if not self._waiting.take(request.peer.account, (link, sender), drop, size):
+            if not self._waiting.take(request.peer.account, (link, sender), 1 + len(body) // BYTES_PER_WAITING):
                 raise UnavailableError(_TOO_MANY_WAITING)
             link.waiting[sender] = (handler, request)
 
@@ -203,9 +205,8 @@ class MessageTransport(Actor):
             if len(_STATUS.findall(answers)) > 1 or len(answers) > MAX_PROBE_BYTES:
                 done.set()
 
-        link = Link(
-            self._turn, address, lambda _: None, lambda *_: done.set(), self._ip, self._tls, self._limits, on_answers
-        )
+        owner = replace(self._link_owner, on_open=lambda _: None, on_lost=lambda *_: done.set(), on_answers=on_answers)
+        link = Link(owner, address)
         link.charge(account)
         for name in (actor, f"not-{actor}"):
             link.outbox.write(b"POST /%b/%b%b" % (name.encode(), self._heads["offerd.Probe"], _lengths[0]))
@@ -219,8 +220,7 @@ class MessageTransport(Actor):
 
     def link_to(self, address: str) -> Link:
         if (link := self.links.get(address)) is None:
-            link = Link(self._turn, address, self._opened, self._lost, self._ip, self._tls, self._limits)
-            self.links[address] = link
+            link = self.links[address] = Link(self._link_owner, address)
             if self.receiving:
                 link.charge(self.receiving.peer.account)
         return link
@@ -257,23 +257,26 @@ class MessageTransport(Actor):
     def _waiting_messages(self) -> Job:
         links = self._ready_links
         while links:
-            if links[0].waiting and links[0].is_open:
-                sender = next(reversed(links[0].waiting))
-                handler, self.receiving = self._take_waiting(links[0], sender)
+            if (link := links[0]).waiting and link.is_open:
+                sender = next(reversed(link.waiting))
+                handler, self.receiving = self._take_waiting(link, sender)
                 try:
                     handler(sender, self.receiving.body)
                 except (OfferdError, WireError) as error:
                     _log_refusal(self.receiving.path, sender, error)
-            else:
+            if not (link.waiting and link.is_open):
                 links.popleft()
             yield None
 
     def _take_waiting(self, link: Link, sender: str) -> tuple[MessageHandler, Request]:
         handler, request = link.waiting.pop(sender)
+        if not link.waiting:
+            link.waiting.clear()  # This frees its table.
         self._waiting.release(request.peer.account, (link, sender))
         return handler, request
 
-    def _drop_waiting(self, link: Link, sender: str) -> None:
+    def _drop_waiting(self, place: tuple[Link, str]) -> None:
+        link, sender = place
         _log_refusal(link.waiting.pop(sender)[1].path, sender, UnavailableError(_TOO_MANY_WAITING))
 
     def _lost(self, link: Link, failure: str) -> None:

@@ -9,7 +9,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any
 
 import structlog
 
@@ -29,22 +29,22 @@ MAX_UNWRITTEN_BYTES = 1 << 20
 MAX_IMMEDIATE_BYTES = 64 << 10  # A larger body is written by a task.
 ENTRY_BYTES = 256  # About what a parsed request or header takes, apart from its text.
 
-# The listener's task, which was counted as this connection until it opened, and the caller's IP address and user.
-Setup: TypeAlias = tuple[asyncio.Task[None], str, int | None]
+_NOT_OPEN_YET = asyncio.Transport()
 
 log = structlog.get_logger()
 
 
 class Connection(RequestReader, asyncio.Protocol):
     __slots__ = (
-        "_awaits_answer", "_has_leftovers", "_has_served", "_has_tls", "_is_deferred", "_is_lost", "_is_queued",
-        "_on_lost", "_output", "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_sends_ahead", "_setup",
-        "_unparsed", "_was_refused", "_watch", "_writable",
+        "_awaits_answer", "_has_leftovers", "_has_served", "_is_deferred", "_is_lost", "_is_queued",
+        "_on_lost", "_output", "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_sends_ahead",
+        "_unparsed", "_was_refused", "_watch", "_writable", "has_tls", "opening",
     )  # fmt: skip
 
-    def __init__(self, handler: Handler, limits: ServerLimits, setup: Setup) -> None:
+    def __init__(self, handler: Handler, limits: ServerLimits, ip: str, uid: int | None) -> None:
         super().__init__(handler, limits)
-        self._setup: Setup | None = setup
+        self._peer = Peer(_NOT_OPEN_YET, ip, uid, limits.account_of(ip, uid))
+        self.opening: asyncio.Task[None] | None = None  # The listener's task, until it has made the transport.
         self._unparsed = b""  # Input that came while the caller's slice was spent.
         self._parsed_bytes = 0  # The size of the read that brought the waiting requests.
         self._output = bytearray()
@@ -56,32 +56,38 @@ class Connection(RequestReader, asyncio.Protocol):
         self._sends_ahead = False  # The peer has been seen to send more before it had its answers.
         self._is_queued = False  # It waits in `ServerLimits.registrations`.
         self._is_deferred = self._has_leftovers = self._has_served = self._was_refused = False
-        self._peer_is_done = self._awaits_answer = self._is_lost = self._has_tls = False
+        self._peer_is_done = self._awaits_answer = self._is_lost = self.has_tls = False
 
     @property
     def caller(self) -> Caller | None:
         return self._peer.caller
 
+    def admit(self) -> bool:
+        """Count this connection against its caller, and return whether there was room."""
+        return self._limits.admit(self._peer.account, self)
+
+    def forget(self) -> None:
+        self._limits.forget(self._peer.account, self)
+
+    def guard(self, check: Callable[[Handler, Request], Answer]) -> None:
+        """Give each request to `check`, which may pass it on to the handler."""
+        self._handler = partial(check, self._handler)
+
     def reset(self) -> None:
         """Drop the requests that are not yet served, and the output that is not yet delivered."""
-        self._stop_reading()
-        reset(self._transport)
+        if not self.opening:
+            self._stop_reading()
+            reset(self._transport)
 
     # asyncio's callbacks.
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport, limits = cast(asyncio.Transport, transport), self._limits
-        self._has_tls = transport.get_extra_info("ssl_object") is not None
-        setup, ip, uid = cast(Setup, self._setup)
-        self._peer, self._setup = Peer(self._transport, ip, uid, limits.account_of(ip, uid)), None
-        limits.forget(self._peer.account, setup)
-        if setup.cancelling():  # uvloop is about to close it, and will not call `connection_lost`.
+    def connection_made(self, transport: Any) -> None:
+        peer = self._peer
+        self._transport = peer.transport = transport
+        if self.opening and self.opening.cancelling():  # uvloop is about to close it, without `connection_lost`.
             return
-        if limits.admit(self._peer.account, self, self._evict):
-            self._peer.on_login = partial(limits.strangers.release, self._peer.account, self)
-            self._start_reading()
-        else:
-            self._evict()
+        self.opening, peer.on_login = None, partial(self._limits.strangers.release, peer.account, self)
+        self._start_reading()
 
     def data_received(self, data: bytes) -> None:
         """Serve what waits, with or without new data, as far as the caller's slice and the peer's reading allow."""
@@ -104,7 +110,7 @@ class Connection(RequestReader, asyncio.Protocol):
             (self._end if self._is_lost else self._close)()
         elif self._discards_answers and len(self._output) < MAX_UNWRITTEN_BYTES:
             # A write costs more than a message does, so the answers that nobody reads are saved up.
-            may_wait = (self._sends_ahead or self._has_tls) and not self._was_refused
+            may_wait = (self._sends_ahead or self.has_tls) and not self._was_refused
             (self._limits.deferred_tls_flush if may_wait else self._limits.deferred_flush).add(self._flush_if_idle)
         else:
             self._flush()
@@ -166,6 +172,7 @@ class Connection(RequestReader, asyncio.Protocol):
             self._transport.pause_reading()
         self._unparsed += data
         if len(self._unparsed) > SMALL_BYTES and not self._peer.account.is_trusted:
+            self._has_leftovers = True
             self._charge_memory()
 
     def _leave_queue(self) -> None:
@@ -177,8 +184,8 @@ class Connection(RequestReader, asyncio.Protocol):
         if not self._unparsed and (len(data) <= SMALL_BYTES or self._stream or not self._parser):
             return data
         self._unparsed += data
-        self._has_leftovers = True
         if is_spent or self._waiting:
+            self._has_leftovers = True
             return b""
         data, self._unparsed = self._unparsed, b""
         return data
@@ -270,8 +277,8 @@ class Connection(RequestReader, asyncio.Protocol):
             self._log_in_early()
         usual = limits.arriving_from_strangers if self._peer.on_login else limits.arriving
         pool = limits.reports if self._is_large_report else usual
-        if size > SMALL_BYTES and not pool.take(account, self, self._refuse_for_memory, size):
-            self._refuse_for_memory()
+        if size > SMALL_BYTES and not pool.take(account, self, size):
+            self.refuse_for_memory()
 
     def _log_in_early(self) -> None:
         """Look at the credentials of a request whose body is still arriving."""
@@ -280,7 +287,7 @@ class Connection(RequestReader, asyncio.Protocol):
         with contextlib.suppress(OfferdError):  # The whole request will get the same refusal.
             self._handler(head)
 
-    def _refuse_for_memory(self) -> None:
+    def refuse_for_memory(self) -> None:
         reason = "There is no room for more requests, and this caller has sent the most; try again"
         log.warning("refused requests", caller=str(self._peer), reason=reason)
         self._stop_reading()
@@ -300,13 +307,12 @@ class Connection(RequestReader, asyncio.Protocol):
         else:
             self._awaits_answer, account = True, self._peer.account
             sending = self._send(request, answer)
-            task = self._start(sending if self._peer.is_writing else account.read(sending), sending, answer)
-            self._limits.open_requests.hold(account, task, self._evict)
+            self._start(sending if self._peer.is_writing else account.read(sending), sending, answer)
+            self._limits.open_requests.hold(account, self)
 
-    def _start(self, work: Coroutine[Any, Any, None], *parts: object) -> asyncio.Task[None]:
+    def _start(self, work: Coroutine[Any, Any, None], *parts: object) -> None:
         self._sending = asyncio.create_task(work)
         self._sending.add_done_callback(partial(self._on_sent, parts))
-        return self._sending
 
     async def _send(self, request: Request, answer: Response | Awaitable[Response | Takeover]) -> None:
         try:
@@ -325,7 +331,7 @@ class Connection(RequestReader, asyncio.Protocol):
         self._close_if_asked(request)
 
     def _on_sent(self, parts: tuple[object, ...], task: asyncio.Task[None]) -> None:
-        self._limits.open_requests.release(self._peer.account, task)
+        self._limits.open_requests.release(self._peer.account, self)
         _discard(*parts)  # A task that is cancelled early has not started its coroutines.
         if not task.cancelled() and (error := task.exception()):
             log.error("a response broke off", exc_info=error)
@@ -405,15 +411,19 @@ class Connection(RequestReader, asyncio.Protocol):
         size, waited = self._transport.get_write_buffer_size(), waited if self._writable is behind_since else 0
         is_answer = not self._on_lost or self._transport.is_closing()
         if waited and is_answer and (waited >= self._limits.request_seconds or account.has_reads_waiting):
-            self._evict("it has stopped reading")
+            self.evict("it has stopped reading")
         elif not unsent.make_room(account, size) and (size == earlier_size or unsent.held_by(account)):
-            self._evict()
+            self.evict()
         else:
-            unsent.hold(account, self, self._evict, size)
+            unsent.hold(account, self, size)
             pause, loop = min(WATCH_SECONDS, self._limits.request_seconds), asyncio.get_running_loop()
             self._watch = loop.call_later(pause, self._watch_output, self._writable, waited + pause, size)
 
-    def _evict(self, reason: str = "the daemon is at a limit, and this caller holds the most") -> None:
+    def evict(self, reason: str = "the daemon is at a limit, and this caller holds the most") -> None:
+        self.forget()
+        if self.opening:
+            self.opening.cancel()
+            return
         log.warning("closed a connection", caller=str(self._peer), reason=reason)
         self._stop_reading()
         self._transport.abort()
@@ -454,7 +464,7 @@ class Connection(RequestReader, asyncio.Protocol):
             self._refuse(HttpError(400, "The connection was lost in the middle of it"))
         self._stop_reading()
         self._stream = peer.caller = None  # A caller refers to its peer, which would be a cycle.
-        limits.forget(peer.account, self)
+        self.forget()
         limits.arriving.release(peer.account, self)
         limits.arriving_from_strangers.release(peer.account, self)
         limits.unsent.release(peer.account, self)

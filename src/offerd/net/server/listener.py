@@ -9,11 +9,10 @@ import contextlib
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import structlog
 
-from offerd.net.accounts import CallerAccount
 from offerd.net.callers import is_own_address, owner_of_socket
 from offerd.net.http import Answer, Handler, HttpError, Request, Response
 from offerd.net.limits import ServerLimits
@@ -47,7 +46,10 @@ class Listener:
         self, port: socket.socket, tls: Tls | None, limits: ServerLimits, new_handler: Callable[[], Handler]
     ) -> None:
         self._port, self._tls, self._limits, self._new_handler = port, tls, limits, new_handler
-        self._setups: set[asyncio.Task[None]] = set()
+        self._setups: dict[asyncio.Task[None], Connection] = {}
+        self._sockets: dict[Connection, socket.socket] = {}  # Those that the event loop does not own yet.
+        address = port.getsockname()
+        self._only_address = None if address[0] == "0.0.0.0" else address
         port.setblocking(False)
         self._loop = asyncio.get_running_loop()
         self._listen()
@@ -64,42 +66,42 @@ class Listener:
 
     def _on_caller(self) -> None:
         for _ in range(TLS_ACCEPTS_PER_TURN if self._tls else ACCEPTS_PER_TURN):
-            try:
-                caller, address = self._port.accept()
+            try:  # `accept` makes a `socket.socket`, which costs several times what the type beneath it does.
+                descriptor, address = self._port._accept()  # type: ignore[attr-defined]
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError:
                 self._loop.remove_reader(self._port)
                 self._loop.call_later(PAUSE_SECONDS, self._listen)
                 return
-            ip, uid = address[0], owner_of_socket(address, caller.getsockname())
-            account, setup = self._limits.account_of(ip, uid), self._loop.create_task(self._set_up(caller, ip, uid))
-            self._setups.add(setup)
-            setup.add_done_callback(partial(self._on_set_up, caller, account))
-            if not self._limits.admit(account, setup, setup.cancel):
-                setup.cancel()
+            caller: Any = socket.SocketType(socket.AF_INET, socket.SOCK_STREAM, 0, descriptor)
+            ip, uid = address[0], owner_of_socket(address, self._only_address or caller.getsockname())
+            connection = Connection(self._new_handler(), self._limits, ip, uid)
+            if connection.admit():
+                connection.opening = setup = self._loop.create_task(self._set_up(connection, ip))
+                self._setups[setup], self._sockets[connection] = connection, caller
+                setup.add_done_callback(self._on_set_up)
+            else:
                 self._refuse(caller, ip)
 
     def _refuse(self, caller: socket.socket, ip: str) -> None:
         reason = f"{self._limits.connections.capacity} connections are open already (--max_connections)"
         log.warning("refused a connection", ip=ip, reason=reason)
-        with caller, contextlib.suppress(OSError):
+        with contextlib.closing(caller), contextlib.suppress(OSError):
             if not self._tls:
                 caller.send(b"".join(frame(None, Response(503, reason.encode()))), socket.MSG_DONTWAIT)
 
-    async def _set_up(self, caller: socket.socket, ip: str, uid: int | None) -> None:
-        """Make a `Connection` of the socket. Meanwhile this task counts against the limit on connections."""
+    async def _set_up(self, connection: Connection, ip: str) -> None:
+        """Give the connection its transport."""
         try:
-            tls, handler = self._tls, self._new_handler()
+            tls = self._tls
             options: dict[str, Any] = {}
-            if tls and await self._first_byte(caller) == _HANDSHAKE_RECORD:
+            if tls and await self._first_byte(self._sockets[connection]) == _HANDSHAKE_RECORD:
                 options = {"ssl": tls.server, "ssl_handshake_timeout": self._limits.request_seconds}
+                connection.has_tls = True
             elif tls and not tls.allows_plain:
-                handler = partial(_serve_without_tls, tls, handler)
-            setup = cast("asyncio.Task[None]", asyncio.current_task()), ip, uid
-            # `socket.socket` makes an enum whenever it is asked for its family or type.
-            owned = cast(socket.socket, socket.SocketType(socket.AF_INET, socket.SOCK_STREAM, 0, caller.detach()))
-            await self._loop.connect_accepted_socket(lambda: Connection(handler, self._limits, setup), owned, **options)
+                connection.guard(partial(_serve_without_tls, tls))
+            await self._loop.connect_accepted_socket(lambda: connection, self._sockets.pop(connection), **options)
         except OSError as error:
             reason = str(error) or "it hung up, perhaps because it does not trust our certificate"
             log.warning("no TLS with a caller" if self._tls else "lost a connection", ip=ip, reason=reason)
@@ -113,10 +115,11 @@ class Listener:
             self._loop.remove_reader(caller)
         return caller.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
 
-    def _on_set_up(self, caller: socket.socket, account: CallerAccount, setup: asyncio.Task[None]) -> None:
-        self._setups.remove(setup)
-        self._limits.forget(account, setup)
-        caller.close()
+    def _on_set_up(self, setup: asyncio.Task[None]) -> None:
+        if (connection := self._setups.pop(setup)).opening:  # It has failed, or was evicted.
+            connection.forget()
+            if caller := self._sockets.pop(connection, None):
+                caller.close()
 
 
 def _serve_without_tls(tls: Tls, handler: Handler, request: Request) -> Answer:
