@@ -113,10 +113,6 @@ def _receiver(master: Master, route: _Route) -> Callable[[str, bytes], None]:
     return receive
 
 
-def _read_status_update(body: bytes) -> views.StatusUpdateMessage:
-    return views.StatusUpdateMessage.FromString(codec.check(internal.StatusUpdateMessage, body))
-
-
 def _report(kind: type[Message], handle: Callable[[Master, str, Any], None], name: str) -> _Route:
     """Route a message that may be very large. Its handler gets the raw bytes, and queues its own work."""
     return _Route(kind, handle, name, lambda body: body, waits=False)
@@ -200,7 +196,7 @@ _MESSAGES = [
     _Route(
         internal.UpdateOperationStatusMessage, status_updates.on_operation_status, "messages_operation_status_update"
     ),
-    _Route(internal.StatusUpdateMessage, updates.on_status_update, "messages_status_update", _read_status_update),
+    _Route(internal.StatusUpdateMessage, updates.on_status_update, "messages_status_update", updates.read_update),
     _Route(internal.ExecutorToFrameworkMessage, updates.on_executor_message, "messages_executor_to_framework"),
     _Route(internal.ExitedExecutorMessage, updates.on_executor_exit, "messages_exited_executor"),
 ]

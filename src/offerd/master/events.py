@@ -1,19 +1,19 @@
 """The events that schedulers get, encoded as protobuf."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from offerd import allocator
 from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state.records import Agent
 from offerd.model.resources.encoding import Format, encode_recurring
-from offerd.wire.cache import BoundedCache, no_size
+from offerd.wire.cache import cached, no_size
 from offerd.wire.framing import field, field_head, fields, writer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Event
 
 _RESOURCES = pb.Offer.RESOURCES_FIELD_NUMBER
 _own_part = writer(pb.Offer, "id", "framework_id", "allocation_info")
-_allocation_infos: BoundedCache[str, bytes] = BoundedCache(
+_allocation_info: Callable[[str], bytes] = cached(
     lambda role: pb.Resource.AllocationInfo(role=role).SerializeToString()
 )
 _OFFERS = Event(type=Event.OFFERS).SerializeToString()
@@ -34,7 +34,7 @@ def offers(encoded: Sequence[bytes]) -> bytes:
 
 def encode_offer(offer: allocator.Offer, role: str | None, form: Format) -> bytes:
     agent: Agent = offer.agent.owner  # A removed agent keeps this link, since a snapshot may hold its offers.
-    framework_id, allocation = offer.client.framework.id, b"" if role is None else _allocation_infos[role]
+    framework_id, allocation = offer.client.framework.id, b"" if role is None else _allocation_info(role)
     encoded = _own_part(offer.owner, framework_id, allocation)
     encoded += fields(_RESOURCES, encode_recurring(offer.resources, role, form))
     if framework_id in agent.executors:
@@ -61,15 +61,15 @@ def rescind_inverse_offer(offer_id: bytes) -> bytes:
 
 
 def update(status: bytes) -> bytes:
-    return _update_heads[len(status)] + status
+    return _update_head(len(status)) + status
 
 
-def _update_head(length: int) -> bytes:
+def _encode_update_head(length: int) -> bytes:
     inner = field_head(Event.Update.STATUS_FIELD_NUMBER, length)
     return _UPDATE + field_head(Event.UPDATE_FIELD_NUMBER, len(inner) + length) + inner
 
 
-_update_heads = BoundedCache(_update_head, size=no_size)
+_update_head = cached(_encode_update_head, size=no_size)
 
 
 def operation_update(status: pb.OperationStatus) -> bytes:

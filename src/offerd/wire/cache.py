@@ -42,6 +42,13 @@ class BoundedCache(dict[K, V]):
         return value
 
 
+def cached(
+    compute: Callable[[K], V], budget: int = DEFAULT_BUDGET, size: Callable[[Any], int] = len
+) -> Callable[[K], V]:
+    """A `BoundedCache` as a function. Calling that takes half the time of indexing, which suits a task's path."""
+    return BoundedCache(compute, budget, size).__getitem__
+
+
 def no_size(key: object) -> int:
     return 0
 

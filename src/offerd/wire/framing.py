@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from offerd.wire.cache import BoundedCache, no_size
+from offerd.wire.cache import cached, no_size
 
 HEAD_BYTES_PER_NUMBER = 1 << 18
 
@@ -65,14 +65,14 @@ def field_head(number: int, length: int) -> bytes:
     return varint(number << 3 | LENGTH_PREFIXED) + varint(length)
 
 
-# `heads[number][length]` is `field_head(number, length)`, without the cost of a call.
-heads: BoundedCache[int, BoundedCache[int, bytes]] = BoundedCache(
-    lambda number: BoundedCache(partial(field_head, number), HEAD_BYTES_PER_NUMBER, no_size), size=no_size
+# `heads(number)(length)` is `field_head(number, length)`, without running Python code.
+heads: Callable[[int], Callable[[int], bytes]] = cached(
+    lambda number: cached(partial(field_head, number), HEAD_BYTES_PER_NUMBER, no_size), size=no_size
 )
 
 
 def field(number: int, payload: bytes) -> bytes:
-    return heads[number][len(payload)] + payload
+    return heads(number)(len(payload)) + payload
 
 
 def writer(kind: Any, *names: str) -> Callable[..., bytes]:
@@ -83,8 +83,8 @@ def writer(kind: Any, *names: str) -> Callable[..., bytes]:
         made = (field_head(number, length) if length else b"" for number, length in zip(numbers, lengths, strict=True))
         return b"".join(head.replace(b"%", b"%%") + b"%b" for head in made)
 
-    templates = BoundedCache(template)
-    return lambda *payloads: templates[(*map(len, payloads),)] % payloads
+    template_for = cached(template)
+    return lambda *payloads: template_for((*map(len, payloads),)) % payloads
 
 
 def fields(number: int, payloads: Sequence[bytes]) -> bytes:
@@ -95,5 +95,5 @@ def fields(number: int, payloads: Sequence[bytes]) -> bytes:
 def field_parts(number: int, payloads: Sequence[bytes]) -> list[bytes]:
     """Put its head before each payload. No Python code runs for an item whose length has been seen before."""
     parts = [b""] * (2 * len(payloads))
-    parts[::2], parts[1::2] = map(heads[number].__getitem__, map(len, payloads)), payloads
+    parts[::2], parts[1::2] = map(heads(number), map(len, payloads)), payloads
     return parts

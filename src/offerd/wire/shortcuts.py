@@ -15,6 +15,7 @@ import re
 from binascii import a2b_base64, b2a_base64
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from functools import reduce
 from operator import attrgetter, itemgetter
 from struct import Struct, pack
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -249,15 +250,18 @@ def _hole_reader(holes: Iterable[Hole]) -> Callable[[bytes], Values] | None:
 class FieldExtractor:
     """Checks messages of type `kind`, and reads the named fields of their `view`.
 
-    `names` are two or more fields, each of bytes or an enum. A repeated field is given as a tuple. A name such as
+    `names` are two or more fields, each of bytes, a double, an enum or a bool, and may lead into inner messages, as
+    `update.uuid` does. One that ends in `?` gives None if its field is absent. A repeated field is given as a tuple.
     `statuses.timestamp` stands for a double in the items of a repeated field, and gives those that are set.
     """
 
     def __init__(self, kind: Any, view: Any, check: Callable[[Any, bytes], bytes], *names: str) -> None:
         self._kind, self._view, self._check = kind, view, check
-        self._read = attrgetter(*(name.partition(".")[0] for name in names))
-        self._fields = [_fields_to(kind.DESCRIPTOR, name) for name in names]
-        self._doubles = {at: name.partition(".")[2] for at, name in enumerate(names) if "." in name}
+        plain = [name.removesuffix("?") for name in names]
+        self._fields = [_fields_to(kind.DESCRIPTOR, name) for name in plain]
+        self._lists = [at for at, fields in enumerate(self._fields) if is_repeated(fields[0])]
+        self._read = attrgetter(*(it.partition(".")[0] if at in self._lists else it for at, it in enumerate(plain)))
+        self._optional = {at: plain[at].split(".") for at, name in enumerate(names) if name.endswith("?")}
         self._readers: LayoutCache[Callable[[bytes], Values]] = LayoutCache()
 
     def extract(self, data: bytes) -> tuple[bytes, Values]:
@@ -271,19 +275,25 @@ class FieldExtractor:
         return checked, values
 
     def _parse(self, checked: bytes) -> Values:
-        values = [it if type(it) in (bytes, int) else tuple(it[:]) for it in self._read(self._view.FromString(checked))]
-        for at, name in self._doubles.items():
-            items = map(GetMessageClass(self._fields[at][0].message_type).FromString, values[at])
-            values[at] = tuple([getattr(item, name) for item in items if item.HasField(name)])
+        values = list(self._read(message := self._view.FromString(checked)))
+        for at in self._lists:
+            outer, *inner = self._fields[at]
+            if inner:
+                items, name = map(GetMessageClass(outer.message_type).FromString, values[at]), inner[0].name
+                values[at] = [getattr(item, name) for item in items if item.HasField(name)]
+            values[at] = tuple(values[at][:])
+        for at, path in self._optional.items():
+            if not reduce(getattr, path[:-1], message).HasField(path[-1]):
+                values[at] = None
         return tuple(values)
 
     def _make_reader(self, layout: MessageLayout, values: Values) -> Callable[[bytes], Values]:
-        """Enums and absent fields are part of the layout, so they keep what they have in `values`."""
+        """Enums, bools and absent fields are part of the layout, so they keep what they have in `values`."""
         paths = [tuple(it.number for it in fields) for fields in self._fields]
-        wanted = {path for path, fields in zip(paths, self._fields, strict=True) if not fields[0].enum_type}
-        spans = [span for span in layout.spans if span[0] in wanted]
+        types = {path: fields[-1].type for path, fields in zip(paths, self._fields, strict=True)}
+        spans = [it for it in layout.spans if types.get(it[0]) not in (None, Field.TYPE_ENUM, Field.TYPE_BOOL)]
         found = [path for path, _, _ in spans]
-        holes = (Hole(DOUBLE if len(path) > 1 else BLOB, start, stop) for path, start, stop in spans)
+        holes = (Hole(DOUBLE if types[path] == Field.TYPE_DOUBLE else BLOB, start, stop) for path, start, stop in spans)
         unpack = _hole_reader(holes) or (lambda data: ())
         places: list[int | slice] = []
         for at, (path, fields) in enumerate(zip(paths, self._fields, strict=True), len(found)):

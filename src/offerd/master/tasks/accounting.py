@@ -8,12 +8,11 @@ its framework and under its agent's ID.
 from collections.abc import Container
 
 from offerd.allocator import Allocation
-from offerd.master import events
 from offerd.master.registry.tables import TaskKey
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Executor, Framework, Task, TaskListing, TaskState
 from offerd.master.tasks.size_limits import MAX_STATUS_BYTES, MAX_STATUSES, kept_status
-from offerd.master.tasks.statuses import Reason, master_status, status_subject
+from offerd.master.tasks.statuses import Reason, Status, send_status, status_subject
 from offerd.model.identifiers import UUID_BYTES
 from offerd.model.tasks import FAILED_TASK_STATES, TERMINAL_TASK_STATES
 from offerd.wire.framing import field_head, heads
@@ -23,7 +22,7 @@ from offerd.wire.proto.master_pb2 import Event
 
 _PROBE_REASONS = (pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED)
 _COUNTED_ENDS = TERMINAL_TASK_STATES | {pb.TASK_UNREACHABLE}
-_status_heads = heads[pb.Task.STATUSES_FIELD_NUMBER]
+_status_head = heads(pb.Task.STATUSES_FIELD_NUMBER)
 _UUID_HEAD = field_head(pb.Task.STATUS_UPDATE_UUID_FIELD_NUMBER, UUID_BYTES)
 _STATES = {it: views.Task(state=it).SerializeToString() for it in pb.TaskState.values()}
 _UPDATE_HEADS = {
@@ -43,15 +42,13 @@ def add_task(master: Master, task: Task) -> None:
         master.subscribers.publish("TASK_ADDED", task=task.listing.encoded)
 
 
-def record_status(
-    master: Master, task: Task, status: views.TaskStatus, sent: bytes, latest_state: "TaskState | None" = None
-) -> None:
-    """Record a status. `sent` is its encoded form, as the framework got it. Its UUID, if any, must be valid.
+def record_status(master: Master, task: Task, status: Status, latest_state: "TaskState | None" = None) -> None:
+    """Record a status, as the framework got it. Its UUID, if it has one, must be valid.
 
     Changed fields are appended to the task's encoded listing without parsing it, since protobuf takes a field's last
     value.
     """
-    listing, state = task.listing, status.state
+    listing, state, sent = task.listing, status.state, status.encoded
     encoded = listing.encoded
     if latest_state is None:
         latest_state = state
@@ -85,12 +82,12 @@ def record_status(
         encoded = _without_status(encoded, -1 if is_repeat else 0)
     else:
         task.status_count += 1
-    if status.HasField("data") or len(sent) > MAX_STATUS_BYTES:
-        sent = kept_status(status)
+    if status.data is not None or len(sent) > MAX_STATUS_BYTES:
+        sent = kept_status(views.TaskStatus.FromString(sent))
     if master.earlier_listings:
         for earlier in master.earlier_listings.values():
             earlier.setdefault(task, listing)
-    encoded = b"".join((encoded, _STATES[task.state], _status_heads[len(sent)], sent, update))
+    encoded = b"".join((encoded, _STATES[task.state], _status_head(len(sent)), sent, update))
     task.listing = TaskListing(encoded, listing.user)
 
 
@@ -100,9 +97,8 @@ def _without_status(encoded: bytes, place: int) -> bytes:
     return record.SerializeToString()
 
 
-def _count_end(master: Master, state: TaskState, status: views.TaskStatus) -> None:
-    has_reason = status.HasField("reason") and status.state == state
-    master.metrics.task_ends[state, status.source, status.reason if has_reason else None] += 1
+def _count_end(master: Master, state: TaskState, status: Status) -> None:
+    master.metrics.task_ends[state, status.source, status.reason if status.state == state else None] += 1
 
 
 def release_task(master: Master, task: Task) -> None:
@@ -162,8 +158,7 @@ def declare_state(
 ) -> None:
     """Record a task state that the master itself has decided on, and tell the framework."""
     subject = status_subject(task.id, task.agent.id, task.executor_id, since)
-    status = master_status(master, task.framework, state, reason, message, subject)
-    record_status(master, task, _tell(task.framework, status), status)
+    record_status(master, task, send_status(master, task.framework, state, reason, message, subject))
 
 
 def refuse_task(
@@ -171,14 +166,9 @@ def refuse_task(
 ) -> None:
     """Tell the framework of a task that was never launched."""
     subject = status_subject(task.task_id, task.agent_id)
-    status = _tell(framework, master_status(master, framework, state, reason, message, subject))
+    status = send_status(master, framework, state, reason, message, subject)
     framework.task_counts[status.state] += 1
     _count_end(master, status.state, status)
-
-
-def _tell(framework: Framework, status: bytes) -> views.TaskStatus:
-    framework.send(events.update(status))
-    return views.TaskStatus.FromString(status)
 
 
 def add_executor(master: Master, executor: Executor) -> None:

@@ -1,10 +1,12 @@
-"""Task statuses that the master itself makes, encoded as `TaskStatus`.
+"""Task statuses, encoded as `TaskStatus`: those that agents send, and those that the master itself makes.
 
-Such a status has no `uuid`, so it is neither retried nor acknowledged.
+One that the master makes has no `uuid`, so it is neither retried nor acknowledged.
 """
 
 import struct
 from typing import TypeAlias
+
+from msgspec import Struct
 
 from offerd.master import events
 from offerd.master.state.master import Master
@@ -14,21 +16,75 @@ from offerd.wire.cache import BoundedCache
 from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.shortcuts import FieldExtractor
 
 Reason: TypeAlias = "pb.TaskStatus.Reason.ValueType"
 
 _TASK_ID, _AGENT_ID = pb.TaskStatus.TASK_ID_FIELD_NUMBER, pb.TaskStatus.AGENT_ID_FIELD_NUMBER
+_EXECUTOR_ID, _UUID = pb.TaskStatus.EXECUTOR_ID_FIELD_NUMBER, pb.TaskStatus.UUID_FIELD_NUMBER
+_SOURCE_MASTER = pb.TaskStatus.SOURCE_MASTER
 _pack_double = struct.Struct("<d").pack
 _TIMESTAMP_TAG = views.TaskStatus(timestamp=0).SerializeToString().removesuffix(_pack_double(0))
+
+
+class Status(Struct, gc=False):
+    """An encoded status, and those of its fields that the master acts on."""
+
+    encoded: bytes
+    state: TaskState
+    source: "pb.TaskStatus.Source.ValueType"
+    reason: "Reason | None"
+    task_id: bytes = b""
+    agent_id: bytes = b""
+    executor_id: bytes = b""
+    uuid: bytes = b""
+    timestamp: float | None = None
+    data: bytes | None = None
+    has_skipped_states: bool = False
+
+
+_status_fields = FieldExtractor(
+    pb.TaskStatus,
+    views.TaskStatus,
+    lambda kind, checked: checked,
+    *("state", "source", "reason?", "task_id", "agent_id", "executor_id", "uuid", "timestamp?", "data?"),
+    "has_skipped_states",
+).extract
+
+
+def agent_status(checked: bytes, agent_id: bytes, executor_id: bytes, uuid: bytes, timestamp: float) -> Status:
+    """Read the status in an agent's update, and give it what the update says around it, as Mesos does.
+
+    A field that differs is appended, since protobuf takes a field's last value.
+    """
+    status = Status(checked, *_status_fields(checked)[1])
+    if status.agent_id != agent_id:
+        status.agent_id, status.encoded = agent_id, status.encoded + field(_AGENT_ID, agent_id)
+    if executor_id and status.executor_id != executor_id:
+        status.executor_id, status.encoded = executor_id, status.encoded + field(_EXECUTOR_ID, executor_id)
+    if status.uuid != uuid:
+        status.uuid, status.encoded = uuid, status.encoded + field(_UUID, uuid)
+    if status.timestamp != timestamp:
+        status.timestamp, status.encoded = timestamp, status.encoded + _TIMESTAMP_TAG + _pack_double(timestamp)
+    return status
+
+
+def set_reason(status: Status, reason: Reason) -> None:
+    status.reason = reason
+    status.encoded += views.TaskStatus(reason=reason).SerializeToString()
 
 
 def master_status(
     master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, subject: bytes
 ) -> bytes:
     """Encode a status. `subject` holds the encoded fields that name the task, as `status_subject` makes them."""
-    if state in PARTITION_AWARE_STATES and Capability.PARTITION_AWARE not in framework.capabilities:
-        state = pb.TASK_LOST
-    return b"".join((subject, _status_tails[state, reason, message], _pack_double(master.clock.time())))
+    tail = _status_tails[_as_told(framework, state), reason, message]
+    return b"".join((subject, tail, _pack_double(master.clock.time())))
+
+
+def _as_told(framework: Framework, state: TaskState) -> TaskState:
+    is_unknown_to_it = state in PARTITION_AWARE_STATES and Capability.PARTITION_AWARE not in framework.capabilities
+    return pb.TASK_LOST if is_unknown_to_it else state
 
 
 def status_subject(
@@ -39,7 +95,7 @@ def status_subject(
     if agent_id:
         subject += field(_AGENT_ID, agent_id)
     if executor_id:
-        subject += field(pb.TaskStatus.EXECUTOR_ID_FIELD_NUMBER, executor_id)
+        subject += field(_EXECUTOR_ID, executor_id)
     if since is not None:
         subject += field(pb.TaskStatus.UNREACHABLE_TIME_FIELD_NUMBER, since.SerializeToString())
     return subject
@@ -47,9 +103,10 @@ def status_subject(
 
 def send_status(
     master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, subject: bytes
-) -> None:
-    """Send the framework a status, without changing any record."""
-    framework.send(events.update(master_status(master, framework, state, reason, message, subject)))
+) -> Status:
+    """Send the framework a status of the master's own, without changing any record."""
+    framework.send(events.update(encoded := master_status(master, framework, state, reason, message, subject)))
+    return Status(encoded, _as_told(framework, state), _SOURCE_MASTER, reason)
 
 
 def send_task_status(master: Master, task: Task, state: TaskState, reason: Reason, message: str) -> None:
@@ -65,7 +122,7 @@ def send_task_status(master: Master, task: Task, state: TaskState, reason: Reaso
 def _encode_status_tail(key: tuple[TaskState, Reason, str]) -> bytes:
     """Encode the fields that many statuses share, followed by the tag of the timestamp."""
     state, reason, message = key
-    status = views.TaskStatus(state=state, source=pb.TaskStatus.SOURCE_MASTER, reason=reason, message=message)
+    status = views.TaskStatus(state=state, source=_SOURCE_MASTER, reason=reason, message=message)
     return status.SerializeToString() + _TIMESTAMP_TAG
 
 

@@ -1,6 +1,7 @@
 """Validates the resources that a task or an executor asks for, and caches the result as a `Claim`."""
 
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 from offerd.master.state.records import Claim
@@ -9,7 +10,7 @@ from offerd.model.resources.algebra import Resources, ShortfallError
 from offerd.model.resources.decoding import Entry, decode_entry, from_entries
 from offerd.model.resources.encoding import encode_entry
 from offerd.model.resources.operations import check_unique_volumes
-from offerd.wire.cache import BoundedCache, total_length
+from offerd.wire.cache import cached, total_length
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps
 
@@ -18,7 +19,7 @@ MAX_TASK_RESOURCES = 10_000  # A task is listed in one step.
 
 
 def claim_of(role: str, encoded: Iterable[bytes]) -> Claim:
-    return _claims[(role, *encoded)]
+    return _claim((role, *encoded))
 
 
 def large_claim(role: str, encoded: Sequence[bytes]) -> Steps[Claim]:
@@ -31,7 +32,7 @@ def large_claim(role: str, encoded: Sequence[bytes]) -> Steps[Claim]:
             if len(asked) > SMALL_BYTES:  # Decoding is half of the work, and is cached, so it gets its own step.
                 decode_entry(asked)
                 yield None
-            parts.append(_parts[role, asked])
+            parts.append(_part((role, asked)))
             yield None
         return _claim_from(parts)
     except InvalidError as error:
@@ -49,16 +50,16 @@ def check_together(parts: Sequence[Resources]) -> Resources:
 
 
 def _make_claim(key: tuple[Any, ...]) -> Claim:
-    role, *encoded = key
-    return _claim_from([_parts[role, asked] for asked in encoded])
+    return _claim_from(map(_part, zip(repeat(key[0]), key[1:])))
 
 
-def _claim_from(parts: list[tuple[Entry, bytes]]) -> Claim:
+def _claim_from(parts: Iterable[tuple[Entry, bytes]]) -> Claim:
     entries, encoded, is_plain = [], [], True
     for entry, data in parts:
         entries.append(entry)
         encoded.append(data)
-        is_plain = is_plain and not (entry.kind.unit or entry.kind.revocable)
+        if entry.kind.unit or entry.kind.revocable:
+            is_plain = False
     resources = from_entries(entries)
     if not is_plain:
         _check_whole(resources)
@@ -77,8 +78,8 @@ def _make_part(key: tuple[str, bytes]) -> tuple[Entry, bytes]:
     return entry, encoded
 
 
-_parts = BoundedCache(_make_part, budget=2 << 20, size=total_length)  # Claims that differ in a port share the rest.
-_claims = BoundedCache(_make_claim, budget=2 << 20, size=total_length)
+_part = cached(_make_part, budget=2 << 20, size=total_length)  # Claims that differ in a port share the rest.
+_claim = cached(_make_claim, budget=2 << 20, size=total_length)
 
 
 def _check_whole(resources: Resources) -> None:

@@ -11,7 +11,7 @@ from offerd.model.resources.algebra import UNIT, Amount, Resources, to_thousandt
 from offerd.model.resources.kinds import Kind, Reservation, Source, kind_of
 from offerd.model.resources.ranges import Ranges
 from offerd.model.roles import DEFAULT_ROLE, is_within, validate_role
-from offerd.wire.cache import BoundedCache, total_length
+from offerd.wire.cache import BoundedCache, cached, total_length
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.text import mend_text
 
@@ -25,6 +25,7 @@ _VALUE_FIELDS: dict[int, Literal["scalar", "ranges", "set"]] = {
     pb.Value.RANGES: "ranges",
     pb.Value.SET: "set",
 }
+_kind_and_amount = itemgetter(0, 1)
 
 
 class Entry(NamedTuple):
@@ -42,7 +43,7 @@ def from_encoded(encoded: Iterable[bytes]) -> Resources:
 
 
 def from_entries(entries: Iterable[Entry]) -> Resources:
-    return Resources.of(map(itemgetter(0, 1), entries))
+    return Resources.of(map(_kind_and_amount, entries))
 
 
 def require_few_resources(messages: Sequence[pb.Resource]) -> None:
@@ -80,7 +81,7 @@ def _decode_kind(data: bytes) -> tuple[Kind, str | None]:
     return kind_of(resource, 1), allocated_to
 
 
-decode_entry = BoundedCache(_decode, budget=2 << 20).__getitem__
+decode_entry = cached(_decode, budget=2 << 20)
 _kinds = BoundedCache(_decode_kind)
 # Most agents are alike.
 _lists: BoundedCache[tuple[bytes, ...], Resources] = BoundedCache(

@@ -8,7 +8,7 @@ from typing import Any
 from offerd.model.resources.algebra import UNIT, Amount, Members, Resources
 from offerd.model.resources.kinds import Kind
 from offerd.model.resources.ranges import Ranges
-from offerd.wire.cache import BoundedCache, no_size
+from offerd.wire.cache import cached, no_size
 from offerd.wire.framing import field, varint
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -31,7 +31,7 @@ class Format(IntEnum):
 
 def encode_resources(resources: Resources, role: str | None = None, form: Format = Format.STACK) -> list[bytes]:
     """Encode one `Resource` for each kind, or each copy of a volume, allocated to `role` if that is given."""
-    encoded, allocation, scalars, members = [], _allocations[role], resources.scalars, resources.members
+    encoded, allocation, scalars, members = [], _allocation(role), resources.scalars, resources.members
     for kind in sorted([*scalars, *members], key=_order):
         head = kind.flat_templates[form - 1] if form else kind.template
         if kind in members:
@@ -47,7 +47,7 @@ def encode_recurring(resources: Resources, role: str | None, form: Format) -> li
     """Like `encode_resources`, for what is encoded again and again: a declined offer, or the total of many agents."""
     if resources.encoded is None or resources.encoded[0] is not form:
         resources.encoded = form, encode_resources(resources, None, form)
-    allocation = _allocations[role]
+    allocation = _allocation(role)
     return [entry + allocation for entry in resources.encoded[1]]
 
 
@@ -57,7 +57,7 @@ def to_messages(resources: Resources, role: str | None = None, form: Format = Fo
 
 def encode_entry(kind: Kind, amount: Amount, role: str | None = None) -> bytes:
     value = _pack_scalar(_SCALAR_HEAD, amount / UNIT) if isinstance(amount, int) else _encode_members(amount)
-    return kind.template + value + _allocations[role]
+    return kind.template + value + _allocation(role)
 
 
 def _encode_members(members: Members) -> bytes:
@@ -66,15 +66,15 @@ def _encode_members(members: Members) -> bytes:
     if len(members.edges) > 2 * MANY_SPANS:
         spans: list[Any] = [{"begin": start, "end": stop - 1} for start, stop in members.pairs()]
         return field(_RANGES, pb.Value.Ranges(range=spans).SerializeToString())
-    return field(_RANGES, b"".join(map(_spans.__getitem__, members.pairs())))
+    return field(_RANGES, b"".join(map(_span, members.pairs())))
 
 
 def _encode_span(edges: tuple[int, int]) -> bytes:
-    return field(_RANGE, b"".join((_BEGIN, _varints[edges[0]], _END, _varints[edges[1] - 1])))
+    return field(_RANGE, b"".join((_BEGIN, _varint(edges[0]), _END, _varint(edges[1] - 1))))
 
 
-_varints = BoundedCache(varint, size=no_size)  # There are far fewer ports than spans between two of them.
-_spans = BoundedCache(_encode_span, budget=2 << 20)
+_varint = cached(varint, size=no_size)  # There are far fewer ports than spans between two of them.
+_span = cached(_encode_span, budget=2 << 20)
 
 
 def _encode_allocation(role: str | None) -> bytes:
@@ -83,4 +83,4 @@ def _encode_allocation(role: str | None) -> bytes:
     return pb.Resource(allocation_info=pb.Resource.AllocationInfo(role=role)).SerializePartialToString()
 
 
-_allocations = BoundedCache(_encode_allocation, size=lambda role: len(role or ""))
+_allocation = cached(_encode_allocation, size=lambda role: len(role or ""))

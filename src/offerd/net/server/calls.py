@@ -6,7 +6,7 @@ from google.protobuf.message import Message
 
 from offerd.model.errors import InvalidError
 from offerd.net.http import HttpError, Request, Response, is_accepted
-from offerd.wire.cache import BoundedCache
+from offerd.wire.cache import cached
 from offerd.wire.codec import JSON, PROTOBUF, Encoding
 
 M = TypeVar("M", bound=Message)
@@ -15,11 +15,11 @@ _EITHER = f"{JSON.value} or {PROTOBUF.value}"
 
 
 def sent_encoding(request: Request) -> Encoding:
-    return _content_types[request.headers.get(b"content-type", b"")]
+    return _encoding_named(request.headers.get(b"content-type", b""))
 
 
 def accepted_encoding(request: Request) -> Encoding:
-    return _accepted[request.headers.get(b"accept", b"*/*")]
+    return _encoding_allowed(request.headers.get(b"accept", b"*/*"))
 
 
 def parse_call(request: Request, kind: type[M]) -> M:
@@ -66,5 +66,5 @@ def _accept(header: bytes) -> Encoding:
     raise HttpError(406, f"Expecting 'Accept' to allow {_EITHER}")
 
 
-_content_types = BoundedCache(_content_type)
-_accepted = BoundedCache(_accept)
+_encoding_named = cached(_content_type)
+_encoding_allowed = cached(_accept)

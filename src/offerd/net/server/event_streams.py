@@ -10,7 +10,7 @@ from offerd.net.http import Takeover, chunk
 from offerd.net.server.bodies import slices
 from offerd.net.turn import Outbox, Turn
 from offerd.wire import recordio
-from offerd.wire.cache import BoundedCache, no_size
+from offerd.wire.cache import cached, no_size
 from offerd.wire.codec import JSON, Encoding
 from offerd.wire.json.rendering import ascii_only, renderer
 from offerd.wire.steps import Pieces
@@ -78,16 +78,16 @@ def _framer(encoding: Encoding, event: Any) -> Callable[[bytes], bytes]:
 
 
 def _frame(record: bytes) -> bytes:
-    return _heads[len(record)] + record + b"\r\n"
+    return _head(len(record)) + record + b"\r\n"
 
 
-def _head(size: int) -> bytes:
+def _encode_head(size: int) -> bytes:
     """Return the head of the chunk, and of the record in it."""
     length = recordio.head(size)
     return b"%x\r\n%b" % (len(length) + size, length)
 
 
-_heads = BoundedCache(_head, size=no_size)
+_head = cached(_encode_head, size=no_size)
 _large_events = lru_cache(1)(LargeEvents)  # A daemon has one `Turn`.
 
 

@@ -63,6 +63,11 @@ class RequestReader:
         self._stream: asyncio.StreamReader | None = None  # The body of the last request that this connection takes.
         self._parser: httptools.HttpRequestParser | None = None  # The parser refers back to this object.
 
+    @property
+    def _header_count(self) -> int:
+        """How many headers of the arriving request have come."""
+        return len(self._fields)
+
     def _ask_for_body(self) -> None:
         raise NotImplementedError
 
