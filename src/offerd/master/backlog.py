@@ -20,12 +20,8 @@ class Backlog:
         self._next_runs: dict[Hashable, Job | None] = {}  # For each repeated job that is under way.
         self.queues: dict[Hashable, deque[Job]] = {}  # By caller. The first job of each is under way.
         self._first_slices_seconds = 0.0
+        self.has_time = True  # Whether `in_order` would still begin a job in this turn.
         self._is_due = False
-
-    @property
-    def has_time(self) -> bool:
-        """Whether `in_order` would still begin a job in this turn."""
-        return self._first_slices_seconds <= FIRST_SLICES_SECONDS
 
     def begin(self, steps: Job) -> None:
         """Run the job's first slice now, and the rest in later turns."""
@@ -51,6 +47,7 @@ class Backlog:
             budget = self._new_slice()
             has_ended, wait = budget.run(steps), budget.wait
             self._first_slices_seconds += self._clock.monotonic() - budget.started
+            self.has_time = self._first_slices_seconds <= FIRST_SLICES_SECONDS
             if has_ended:
                 return
         self.queues[caller] = deque([steps])
@@ -103,7 +100,7 @@ class Backlog:
             self._clock.call_soon(self._work)
 
     def _work(self) -> None:
-        self._is_due, self._first_slices_seconds = False, 0.0
+        self._is_due, self._first_slices_seconds, self.has_time = False, 0.0, True
         budget = self._new_slice()
         try:
             while self._jobs and not budget.is_spent:

@@ -30,7 +30,8 @@ def check_apart(kind: type[Message], view: type[M], data: Buffer, *names: Any) -
     lists = [getattr(message, name)[:] for name in names]
     for name in compress(names, lists):
         message.ClearField(name)
-    checked = yield from PROTOBUF.check_in_steps(kind, rest := message.SerializePartialToString())
+    rest = message.SerializePartialToString() if any(lists) else bytes(data)
+    checked = yield from PROTOBUF.check_in_steps(kind, rest)
     return message if checked == rest else view.FromString(checked), lists
 
 

@@ -34,8 +34,8 @@ def record_identity(master: Master, report: AgentReport) -> None:
 
 
 def is_revoked(master: Master, agent_id: bytes) -> bool:
-    owner = master.registry.agent_owners.get(agent_id)
-    return owner is not None and not master.evaluator.user(owner.principal)
+    owners = master.registry.agent_owners
+    return agent_id in owners.encoded and not master.evaluator.user(owners[agent_id].principal)
 
 
 def remove_agents_of(master: Master, identity: str) -> None:

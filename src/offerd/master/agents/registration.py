@@ -20,7 +20,6 @@ from offerd.master.state.master import Master
 from offerd.master.state.records import Agent
 from offerd.master.views.operator import publish_agent_added
 from offerd.model.errors import InvalidError, OfferdError
-from offerd.wire import ids
 from offerd.wire.errors import WireError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import views_pb2 as views
@@ -41,20 +40,27 @@ log = structlog.get_logger()
 
 def on_operations(master: Master, sender: str, body: Buffer) -> None:
     def steps() -> Job:
-        yield from on_agent_update(master, sender, *(yield from read_operations(body)))
+        try:
+            yield from on_agent_update(master, sender, *(yield from read_operations(body)))
+        except (OfferdError, WireError) as error:
+            _refuse(master, sender, error)
 
-    master.backlog.in_order(sender, _or_refuse(master, sender, steps()))
+    master.backlog.in_order(sender, steps())
 
 
 def queue_report(handle: Callable[[Master, str, Buffer], Job], master: Master, sender: str, body: Buffer) -> None:
     """Queue a report behind the sender's earlier messages, in place of an older report that is still unread."""
     agents, backlog = master.agents, master.backlog
-    agents.unread_reports.get(sender, []).clear()
+    if sender in agents.unread_reports:
+        agents.unread_reports[sender].clear()
     unread = agents.unread_reports[sender] = [body]
 
     def steps() -> Job:
-        if unread:
-            yield from handle(master, sender, agents.unread_reports.pop(sender).pop())
+        try:
+            if unread:
+                yield from handle(master, sender, agents.unread_reports.pop(sender).pop())
+        except (OfferdError, WireError) as error:
+            _refuse(master, sender, error)
 
     is_crowded = agents.held_reports or _is_registry_behind(master) or not backlog.has_time
     # A sender with a pending report is not held, since that report is finished by one of the sender's jobs.
@@ -62,7 +68,7 @@ def queue_report(handle: Callable[[Master, str, Buffer], Job], master: Master, s
         if not agents.held_reports:
             backlog.add(_read_held_reports(master))
         agents.held_reports.append(backlog.hold(sender))
-    backlog.in_order(sender, _or_refuse(master, sender, steps()))
+    backlog.in_order(sender, steps())
 
 
 def _is_registry_behind(master: Master) -> bool:
@@ -83,12 +89,9 @@ def _read_held_reports(master: Master) -> Job:
         yield None
 
 
-def _or_refuse(master: Master, sender: str, steps: Job) -> Job:
-    try:
-        yield from steps
-    except (OfferdError, WireError) as error:
-        log.warning("refused an agent's report", pid=sender, reason=(reason := str(error)[:MAX_REASON_CHARACTERS]))
-        master.tell(sender, internal.RegistrationRefusedMessage(reason=reason))
+def _refuse(master: Master, sender: str, error: Exception) -> None:
+    log.warning("refused an agent's report", pid=sender, reason=(reason := str(error)[:MAX_REASON_CHARACTERS]))
+    master.tell(sender, internal.RegistrationRefusedMessage(reason=reason))
 
 
 def register(master: Master, sender: str, body: Buffer) -> Job:
@@ -132,11 +135,11 @@ def check_admission(master: Master, report: AgentReport) -> bool:
 def _ban(master: Master, report: AgentReport) -> str | None:
     """The reason why the agent must shut down, or None if it may join."""
     agent_id, machine = report.id, report.machine
-    if agent_id in master.registry.gone:
+    if agent_id in master.registry.gone.encoded:
         return "Agent has been marked gone"
     if identities.is_revoked(master, agent_id):
         return identities.REVOKED
-    if machine in master.registry.down_machines:
+    if machine in master.registry.down_machines.encoded:
         return "Machine is `DOWN`"
     if (agent := master.agents.get(agent_id)) and agent.machine != machine:
         return f"Agent attempted to reregister with different IP / hostname; it was {agent.hostname} at {agent.pid}"
@@ -150,39 +153,40 @@ def displace(master: Master, earlier: Agent) -> None:
 
 
 def store_report(master: Master, report: AgentReport, then: Callable[[Master, AgentReport], Job]) -> Job:
-    """List the agent in the registry as admitted, and run `then` once that is durable."""
-    agent_id, agents = report.id, master.agents
+    """List the agent in the registry as admitted, and run `then` once that is durable. The caller runs the result."""
+    agent_id, pid, agents = report.id, report.pid, master.agents
     agents.advance(agent_id, AgentChange.REPORT_RECEIVED)
     master.registry.unreachable.discard(agent_id)
     master.registry.losses.discard(agent_id)
     master.registry.agents.put_encoded(agent_id, report.encoded_info)
     identities.record_identity(master, report)
-    agents.pending_pids.add(report.pid)
+    agents.pending_pids.add(pid)
     agents.pending_reports[agent_id] = report
 
-    def stored() -> Job:
-        report = agents.pending_reports.pop(agent_id)
-        agents.pending_pids.remove(report.pid)
-        if cause := _ban(master, report):  # An operator may have acted meanwhile.
-            shut_down(master, report.pid, cause)
-            if agents.allows(agent_id, AgentChange.REMOVED):
-                remove_agent(master, agent_id, report.info.hostname, cause)
-        elif agent_id in master.registry.agents:
-            yield from then(master, report)
-
-    # If nothing is being written, go on in this job, so that the agent's later messages cannot overtake the report.
-    is_durable = has_returned = False
+    stored, is_durable, has_returned = _once_stored(master, agent_id, then), False, False
 
     def on_durable() -> None:
         nonlocal is_durable
         is_durable = True
         if has_returned:
-            master.backlog.in_order(report.pid, stored())
+            master.backlog.in_order(pid, stored)
 
     master.store.when_durable(on_durable)
     has_returned = True
-    if is_durable:
-        yield from stored()
+    # If nothing is being written, go on in this job, so that the agent's later messages cannot overtake the report.
+    return stored if is_durable else iter(())
+
+
+def _once_stored(master: Master, agent_id: bytes, then: Callable[[Master, AgentReport], Job]) -> Job:
+    agents = master.agents
+    report = agents.pending_reports.pop(agent_id)
+    agents.pending_pids.remove(report.pid)
+    if cause := _ban(master, report):  # An operator may have acted meanwhile.
+        shut_down(master, report.pid, cause)
+        if agents.allows(agent_id, AgentChange.REMOVED):
+            remove_agent(master, agent_id, report.info.hostname, cause)
+    elif agent_id in master.registry.agents.encoded:
+        yield from then(master, report)
 
 
 def _finish_registration(master: Master, report: AgentReport) -> Job:
@@ -191,7 +195,7 @@ def _finish_registration(master: Master, report: AgentReport) -> Job:
     master.metrics.counts["slave_registrations"] += 1
     _send_registered(master, agent)
     publish_agent_added(master, agent)
-    yield None
+    return iter(())
 
 
 def add_agent(master: Master, report: AgentReport, is_active: bool) -> Agent:
@@ -203,7 +207,7 @@ def add_agent(master: Master, report: AgentReport, is_active: bool) -> Agent:
     if report.id not in master.agents.recovered:
         if not master.agents.unlogged:
             master.clock.call_soon(partial(_log_new_agents, master))
-        master.agents.unlogged.append((ids.text(agent.id), agent.pid, agent.hostname))
+        master.agents.unlogged.append((report.info.id.value, agent.pid, agent.hostname))
     elif (back := len(master.agents)) % RETURNS_PER_LINE == 1 or len(master.agents.recovered) == 1:
         log.info("agents are returning", back=back, awaited=len(master.agents.recovered) - 1)
     return agent

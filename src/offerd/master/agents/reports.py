@@ -4,11 +4,13 @@ A report is checked in full before the master acts on any of it. It lists all th
 steps.
 """
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from math import inf
 
 from offerd.master.registry.tables import machine_key
-from offerd.master.state.agents import AgentReport, ReportedExecutor, ReportedTask
+from offerd.master.state.agents import AgentReport, AlikeTasks, ReportedExecutor, ReportedTask
 from offerd.master.state.records import Claim, TaskListing, interned_users, roles_of
 from offerd.master.tasks.size_limits import MAX_STATUSES, kept_status
 from offerd.master.tasks.time_limits import read_time_limit
@@ -23,6 +25,7 @@ from offerd.model.services import host_of
 from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire import codec, ids
 from offerd.wire.cache import BoundedCache, total_length
+from offerd.wire.codec import STEP_BYTES
 from offerd.wire.framing import field as encode_field
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -31,6 +34,8 @@ from offerd.wire.shortcuts import FieldExtractor, Values
 from offerd.wire.splitting import Buffer, Items, check_apart, parse_view, split
 from offerd.wire.steps import LIGHT_ITEMS_PER_STEP, Steps
 from offerd.wire.text import mend_text
+
+TASKS_PER_STEP = 64
 
 
 def read_registration(pid: str, body: Buffer) -> Steps[AgentReport]:
@@ -47,21 +52,23 @@ def read_reregistration(pid: str, body: Buffer) -> Steps[AgentReport]:
     agent_id = report.info.id
     validate_id(agent_id.value.encode())
     report.id, report.is_draining = agent_id.SerializeToString(), message.draining
+    report.encoded_info = report.info.SerializeToString()
+    report.frameworks_need_steps = len(frameworks) > LIGHT_ITEMS_PER_STEP or sum(map(len, frameworks)) > STEP_BYTES
     for item in frameworks:
-        if len(item) > codec.STEP_BYTES:
+        if len(item) > STEP_BYTES:
             key, info = _with_id((yield from codec.PROTOBUF.parse_in_steps(pb.FrameworkInfo, bytes(item))))
         else:
             key, info = _frameworks[bytes(item)]
         report.frameworks[key] = info
-        yield None
-    for number, item in enumerate(tasks, 1):
-        if len(item) > codec.STEP_BYTES:
-            yield from _read_large_task(report, item)
-        else:
-            encoded, values = _pick_task(bytes(item))
-            _add_task(report, encoded, values)
-        if number % LIGHT_ITEMS_PER_STEP == 0:
+        if report.frameworks_need_steps:
             yield None
+    for batch in _batches(tasks):
+        if report.batches:
+            yield None
+        if len(batch[0]) > STEP_BYTES:
+            yield from _read_large_task(report, batch[0])
+        else:
+            _add_batch(report, map(_pick_task, map(bytes, batch)))
     for item in executors:
         executor = yield from codec.PROTOBUF.parse_in_steps(pb.ExecutorInfo, bytes(item))
         framework_id = ids.encode(executor.framework_id.value)
@@ -74,7 +81,7 @@ def read_reregistration(pid: str, body: Buffer) -> Steps[AgentReport]:
 def read_operations(body: Buffer) -> Steps[tuple[internal.UpdateSlaveMessage, Sequence[pb.Operation]]]:
     """Read the `UpdateSlaveMessage` that follows each registration, and the operations that it lists."""
     kind = internal.UpdateSlaveMessage
-    if len(body) <= codec.STEP_BYTES:
+    if len(body) <= STEP_BYTES:
         return (message := codec.parse(kind, bytes(body))), message.operations.operations
     rest, [lists] = yield from split(kind, body, "operations")
     operations = []
@@ -105,8 +112,17 @@ def _read_agent(
         resource_version = encode_field(internal.ResourceVersionUUID.UUID_FIELD_NUMBER, uuid)
     capabilities = _capability_sets[tuple(message.agent_capabilities[:])]
     version, own_version = message.version.decode(errors="replace"), message.offerd_version.decode(errors="replace")
-    machine, encoded = machine_key(info.hostname, host_of(pid)), info.SerializeToString()
-    return AgentReport(b"", pid, machine, info, encoded, total, version, capabilities, resource_version, own_version)
+    machine = machine_key(info.hostname, host_of(pid))
+    return AgentReport(b"", pid, machine, info, total, version, capabilities, resource_version, own_version)
+
+
+def _batches(tasks: Items) -> Iterator[Items]:
+    """Cut the list into runs of at most `STEP_BYTES` and `TASKS_PER_STEP`. A larger task is alone in its run."""
+    start = 0
+    while run := tasks[start : start + TASKS_PER_STEP]:
+        count = bisect(list(accumulate(map(len, run))), STEP_BYTES) or 1
+        yield run[:count]
+        start += count
 
 
 def _read_large_task(report: AgentReport, unchecked: Buffer) -> Steps[None]:
@@ -120,45 +136,52 @@ def _read_large_task(report: AgentReport, unchecked: Buffer) -> Steps[None]:
         yield None
     values = (*(getattr(record, name) for name in _TASK_FIELDS), tuple(record.resources), times)
     claim = yield from large_claim(_role_of(report, record.framework_id, record.resources), record.resources)
-    _add_task(report, record.SerializeToString(), values, claim)
+    _add_batch(report, [(record.SerializeToString(), values)], claim)
     yield None
 
 
-def _add_task(report: AgentReport, encoded: bytes, values: Values, claim: Claim | None = None) -> None:
-    (
-        framework_id, task_id, agent_id, executor_id, state, update_state, uuid, user, container, probe, time_limit,
-        resources, times,
-    ) = values  # fmt: skip
-    if agent_id != report.id:
-        raise InvalidError(f"Task '{ids.text(task_id)}' is of another agent")
-    if (key := (framework_id, task_id)) in report.tasks and report.tasks[key].state not in TERMINAL_TASK_STATES:
-        return  # An agent of Mesos may list an ended task beside a live one with its ID. The live one counts.
-    role = _role_of(report, framework_id, resources)
-    claim = claim or claim_of(role, resources)
-    if resources != claim.encoded or container or probe:
-        record = views.Task.FromString(encoded)
-        record.resources[:] = claim.encoded
-        if container:  # An agent of Mesos reports these two with their secrets.
-            record.container = shown_containers[container]
-        if probe:
-            record.health_check = shown_health_checks[probe]
-        encoded = record.SerializeToString()
-    ended_at = times[-1] if times and state in TERMINAL_TASK_STATES else inf
-    report.tasks[key] = ReportedTask(
-        framework_id,
-        task_id,
-        TaskListing(encoded, interned_users[user]),
-        state,
-        executor_id,
-        update_state if uuid else None,
-        uuid,
-        role,
-        claim,
-        read_time_limit(time_limit) if time_limit else inf,
-        times[0] if times else inf,
-        ended_at,
-        (framework_id, executor_id, role, claim.resources.scalars, state, ended_at),
-    )
+def _add_batch(report: AgentReport, tasks: Iterable[tuple[bytes, Values]], large: Claim | None = None) -> None:
+    """Add checked tasks to the report, each given with its fields. A large task comes alone, and with its claim."""
+    groups: list[AlikeTasks] = []
+    last_asked = last_likeness = None
+    for encoded, values in tasks:
+        (
+            framework_id, task_id, agent_id, executor_id, state, update_state, uuid, user, container, probe, time_limit,
+            resources, times,
+        ) = values  # fmt: skip
+        if agent_id != report.id:
+            raise InvalidError(f"Task '{ids.text(task_id)}' is of another agent")
+        if (key := (framework_id, task_id)) in report.tasks:
+            # An agent of Mesos may list an ended task beside a live one with its ID. The live one counts.
+            if report.tasks[key].state not in TERMINAL_TASK_STATES:
+                continue
+            del report.tasks[key].members[key]
+        if (asked := (resources, framework_id)) != last_asked:
+            last_asked, role = asked, _role_of(report, framework_id, resources)
+            claim = large or claim_of(role, resources)
+        if resources != claim.encoded or container or probe:
+            encoded = _as_shown(encoded, claim)
+        ended_at = times[-1] if state in TERMINAL_TASK_STATES and times else inf
+        likeness = framework_id, executor_id, role, claim.resources.scalars, state, update_state, time_limit, ended_at
+        if likeness != last_likeness:
+            last_likeness, seconds = likeness, read_time_limit(time_limit) if time_limit else inf
+            alike = AlikeTasks(framework_id, executor_id, role, claim.resources, state, update_state, seconds, ended_at)
+            groups.append(alike)
+        listing = TaskListing(encoded, interned_users[user])
+        alike.members[key] = ReportedTask(listing, uuid, claim, times[0] if times else inf)
+        report.tasks[key] = alike
+    report.batches.append(groups)
+
+
+def _as_shown(encoded: bytes, claim: Claim) -> bytes:
+    """The task with its resources in their usual form, and without the secrets that an agent of Mesos reports."""
+    record = views.Task.FromString(encoded)
+    record.resources[:] = claim.encoded
+    if record.container:
+        record.container = shown_containers[record.container]
+    if record.health_check:
+        record.health_check = shown_health_checks[record.health_check]
+    return record.SerializeToString()
 
 
 def _role_of(report: AgentReport, framework_id: bytes, resources: Iterable[bytes]) -> str:

@@ -4,10 +4,9 @@
 `_apply_report` brings the master's records in line with what the agent says that it runs.
 """
 
-from bisect import bisect
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from itertools import accumulate, chain
+from collections.abc import Callable
+from itertools import chain
+from operator import attrgetter
 
 import structlog
 
@@ -20,10 +19,10 @@ from offerd.master.frameworks.subscription import recover_framework, tell_agent_
 from offerd.master.frameworks.teardown import shut_down_on
 from offerd.master.operations.applying import add_operation
 from offerd.master.operations.pending import stored_operations
-from offerd.master.state.agents import AgentReport, ReportedTask, alike_tasks
+from offerd.master.state.agents import AgentReport, AlikeTasks, ReportedTask
 from offerd.master.state.lifecycle import AgentChange
 from offerd.master.state.master import Master
-from offerd.master.state.records import Agent, Executor, Task
+from offerd.master.state.records import Agent, Executor, Framework, Task
 from offerd.master.tasks.accounting import add_executor, add_task, complete_task, forget_unreachable, remove_executor
 from offerd.master.tasks.kills import repeat_kill
 from offerd.master.tasks.statuses import master_status, send_task_status, status_subject
@@ -37,7 +36,6 @@ from offerd.wire.proto import views_pb2 as views
 from offerd.wire.splitting import Buffer
 from offerd.wire.steps import Job
 
-BATCH_BYTES = 32 << 10  # One step adds tasks of about this size in all.
 _REREGISTERED = internal.SlaveReregisteredMessage.DESCRIPTOR.full_name
 
 log = structlog.get_logger()
@@ -159,11 +157,15 @@ def _apply_report(master: Master, agent: Agent, report: AgentReport, on_new: Cal
     """Add the reported work to the master's records, passing the new tasks to `on_new`, and repeat missed kills."""
     # First, since their resources may be on offer already, and the agent must know of their end before a launch comes.
     remaining = _shut_down_removed(master, agent, report.frameworks)
-    new_tasks = _forget_unreported(master, agent, report)
+    if agent.tasks or agent.executors:
+        _forget_unreported(master, agent, report)
+    for key in agent.tasks.keys() & report.tasks.keys():  # Such a task must not be added again if it ends meanwhile.
+        del report.tasks[key].members[key]
     _restore_pending_operations(master, agent)
     yield from _add_frameworks(master, agent, report)
-    yield from _add_executors(master, agent, report)
-    for batch in _batches(new_tasks):
+    if report.executors:
+        yield from _add_executors(master, agent, report)
+    for batch in report.batches:
         on_new(_add_tasks(master, agent, batch))
         yield None
     _repeat_kills(master, agent, report)
@@ -183,8 +185,8 @@ def _shut_down_removed(
     return remaining
 
 
-def _forget_unreported(master: Master, agent: Agent, report: AgentReport) -> list[ReportedTask]:
-    """Remove the executors and ended tasks that the report lacks. Returns the reported tasks that are new."""
+def _forget_unreported(master: Master, agent: Agent, report: AgentReport) -> None:
+    """Remove the executors and ended tasks that the report lacks."""
     reported = {(it.framework_id, it.spec.id) for it in report.executors}
     for executor in agent.all_executors():
         if (executor.framework.id, executor.spec.id) not in reported:
@@ -195,7 +197,6 @@ def _forget_unreported(master: Master, agent: Agent, report: AgentReport) -> lis
             reason = pb.TaskStatus.REASON_AGENT_RESTARTED
             send_task_status(master, task, task.state, reason, "The task ended, and its agent did not keep the update")
         complete_task(master, task)
-    return [task for key, task in report.tasks.items() if key not in agent.tasks]
 
 
 def _add_frameworks(master: Master, agent: Agent, report: AgentReport) -> Job:
@@ -204,7 +205,8 @@ def _add_frameworks(master: Master, agent: Agent, report: AgentReport) -> Job:
             tell_agent_of(master, agent, framework, known=info)
         elif not master.is_removed(framework_id):
             recover_framework(master, framework, info)
-        yield None
+        if report.frameworks_need_steps:
+            yield None
 
 
 def _add_executors(master: Master, agent: Agent, report: AgentReport) -> Job:
@@ -228,65 +230,63 @@ def _restore_pending_operations(master: Master, agent: Agent) -> None:
         operation.is_fresh = False
 
 
-def _batches(tasks: list[ReportedTask]) -> Iterator[list[ReportedTask]]:
-    start, ends = 0, list(accumulate([len(task.listing.encoded) for task in tasks]))
-    while start < len(tasks):
-        stop = bisect(ends, ends[start] + BATCH_BYTES)
-        yield tasks[start:stop]
-        start = stop
-
-
-def _add_tasks(master: Master, agent: Agent, batch: list[ReportedTask]) -> list[Task]:
-    added, live = [], []
-    for alike in alike_tasks([it for it in batch if (it.framework_id, it.id) not in agent.tasks]):
-        if framework := master.frameworks.get(alike[0].framework_id):
-            tasks = [
-                Task(it.id, framework, agent, it.executor_id, it.listing, it.state, it.update_state, it.update_uuid)
-                for it in alike
-            ]
-            added += tasks
-            if alike[0].state not in TERMINAL_TASK_STATES:
-                live.append((tasks, alike))
-    for task in added:
-        add_task(master, task)
+def _add_tasks(master: Master, agent: Agent, batch: list[AlikeTasks]) -> list[Task]:
+    added: list[Task] = []
+    live = []
+    for alike in batch:
+        if not (framework := master.frameworks.get(alike.framework_id)):
+            continue
+        tasks, executor_id, state = [], alike.executor_id, alike.state
+        for key, it in alike.members.items():
+            if key not in agent.tasks:
+                update_state = alike.update_state if it.update_uuid else None
+                task = Task(key[1], framework, agent, executor_id, it.listing, state, update_state, it.update_uuid)
+                add_task(master, task)
+                added.append(task)
+                tasks.append((task, it))
+        if tasks and state not in TERMINAL_TASK_STATES:
+            live.append((framework, alike, tasks))
     _allocate(master, agent, live)
     return added
 
 
-def _allocate(master: Master, agent: Agent, live: list[tuple[list[Task], list[ReportedTask]]]) -> None:
-    """Give each group of alike tasks its allocations and its meter. Each comes with what was reported of it."""
-    uses: defaultdict[tuple[allocator.Framework, str], list[tuple[Resources, Task]]] = defaultdict(list)
+def _allocate(
+    master: Master, agent: Agent, live: list[tuple[Framework, AlikeTasks, list[tuple[Task, ReportedTask]]]]
+) -> None:
+    """Give each group's tasks their allocations and their meter. Each comes with what was reported of it."""
+    uses: dict[tuple[allocator.Framework, str], list[tuple[Resources, Task]]] = {}
     times, now = {}, master.clock.time()
-    for tasks, alike in live:
-        of_role = uses[tasks[0].framework.account, alike[0].role]
-        for task, it in zip(tasks, alike, strict=True):
+    for framework, alike, tasks in live:
+        of_role = uses.setdefault((framework.account, alike.role), [])
+        for task, it in tasks:
             of_role.append((it.claim.resources, task))
-            age = now - it.started_at if 0 < it.started_at < now else 0.0
-            times[task] = age, it.time_limit
-            if it.executor_id:
-                resume_time_limit(master, task, age, it.time_limit)
+            age = now - it.started_at if 0.0 < it.started_at < now else 0.0
+            times[task] = age, alike.time_limit
+            if alike.executor_id:
+                resume_time_limit(master, task, age, alike.time_limit)
     for allocation in master.allocator.charge(agent.account, uses, times):
         allocation.owner.allocation = allocation
-    for tasks, _ in live:
-        assert tasks[0].allocation
-        meter = master.usage.start(tasks[0].framework, tasks[0].allocation, len(tasks))
-        for task in tasks:
+    for framework, _, tasks in live:
+        first, _ = tasks[0]
+        assert first.allocation
+        meter = master.usage.start(framework, first.allocation, len(tasks))
+        for task, _ in tasks:
             task.meter = meter
 
 
 def _repeat_kills(master: Master, agent: Agent, report: AgentReport) -> None:
     stored, unplaced = master.registry.kills, master.kills.without_agent
-    was_recovered = agent.id in master.agents.recovered
     for key, message in list(stored.of(agent.id).items()):
         if (task := agent.tasks.get(key)) and task.allocation:
             task.kill = task.kill or message
         else:
             stored.discard(agent.id, key)
-    for key, task in agent.tasks.items():
-        if unplaced and was_recovered and key in unplaced:
-            task.kill = unplaced.pop(key)
-        if task.kill and key in report.tasks and report.tasks[key].state not in TERMINAL_TASK_STATES:
+    if unplaced and agent.id in master.agents.recovered:
+        for key in agent.tasks.keys() & unplaced.keys():
+            agent.tasks[key].kill = unplaced.pop(key)
+    for task in filter(attrgetter("kill"), agent.tasks.values()):
+        if (alike := report.tasks.get((task.framework.id, task.id))) and alike.state not in TERMINAL_TASK_STATES:
             repeat_kill(master, task)
-    for executor in agent.all_executors():
+    for executor in agent.all_executors() if agent.executors else ():
         if executor.shutdown:
             master.tell(agent.pid, executor.shutdown)

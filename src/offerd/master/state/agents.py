@@ -1,15 +1,14 @@
 """The agents that the master knows, and the state of each."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from itertools import count, groupby
-from operator import attrgetter
+from collections.abc import Sequence
+from itertools import count
 from typing import NamedTuple
 
 import msgspec
 
 from offerd import allocator
-from offerd.master.registry.tables import Registry
+from offerd.master.registry.tables import Registry, TaskKey
 from offerd.master.state.lifecycle import AGENT_TRANSITIONS, REMOVAL_STATES, TRANSIENT_STATES, AgentChange, AgentState
 from offerd.master.state.records import Agent, Claim, ExecutorSpec, Operation, Task, TaskListing, TaskState
 from offerd.model.errors import InvariantError
@@ -22,25 +21,24 @@ from offerd.wire.steps import Job
 
 
 class ReportedTask(msgspec.Struct, gc=False):
-    framework_id: bytes
-    id: bytes
     listing: TaskListing
-    state: TaskState
-    executor_id: bytes
-    update_state: "TaskState | None"
     update_uuid: bytes
-    role: str
     claim: Claim
+    started_at: float  # The time of its first status, or infinite if it has none.
+
+
+class AlikeTasks(msgspec.Struct, gc=False):
+    """Neighbours in a report that have all this in common, so that they can be accounted for together."""
+
+    framework_id: bytes
+    executor_id: bytes
+    role: str
+    size: Resources  # Those of the first. The others have the same scalars, but may have other ports.
+    state: TaskState
+    update_state: TaskState  # Counts only for a task with an `update_uuid`.
     time_limit: float
-    # The times of its first status and, if it has ended, of its last. Infinite if there is no such status.
-    started_at: float
-    ended_at: float
-    likeness: tuple[object, ...]  # Equal for tasks of one framework, executor, role, size, state and time of ending.
-
-
-def alike_tasks(tasks: Iterable[ReportedTask]) -> Iterator[list[ReportedTask]]:
-    """Group the neighbours that have the same `likeness`, so that each group can be accounted for at once."""
-    return (list(alike) for _, alike in groupby(tasks, attrgetter("likeness")))
+    ended_at: float  # The time of the last status, if they have ended and have one. Otherwise infinite.
+    members: dict[TaskKey, ReportedTask] = {}
 
 
 class ReportedExecutor(NamedTuple):
@@ -56,15 +54,17 @@ class AgentReport(msgspec.Struct):
     pid: str
     machine: bytes
     info: pb.AgentInfo
-    encoded_info: bytes
     total: Resources
     version: str
     capabilities: frozenset[int]
     resource_version: bytes
     offerd_version: str
+    encoded_info: bytes = b""  # With the ID.
     is_draining: bool = False
     frameworks: dict[bytes, pb.FrameworkInfo] = {}
-    tasks: dict[tuple[bytes, bytes], ReportedTask] = {}
+    frameworks_need_steps: bool = False  # There are many, or they are large.
+    tasks: dict[TaskKey, AlikeTasks] = {}  # The group of each task.
+    batches: list[list[AlikeTasks]] = []  # The groups in order. A batch is the work of one step.
     executors: list[ReportedExecutor] = []
 
 
@@ -74,7 +74,8 @@ class Agents(dict[bytes, Agent]):
     def __init__(self, master_id: str, registry: Registry, mailer: Mailer, changed: set[allocator.Agent]) -> None:
         super().__init__()
         self._master_id, self._registry, self._mailer, self._numbers = master_id, registry, mailer, count()
-        self._by_address: dict[str, dict[str, Agent]] = {}  # By IP address and port, and then by pid.
+        self._by_pid: dict[str, Agent] = {}
+        self._by_address: dict[str, list[Agent]] = {}  # By IP address and port.
         self._transient: dict[bytes, AgentState] = {}
         # Agents whose listing is out of date. The allocator adds to this set whenever it changes an agent.
         self.changed = changed
@@ -97,11 +98,11 @@ class Agents(dict[bytes, Agent]):
             return state
         if agent := self.get(agent_id):
             return agent.state
-        if agent_id in self._registry.agents:
+        if agent_id in self._registry.agents.encoded:
             return AgentState.RECOVERED
-        if agent_id in self._registry.unreachable:
+        if agent_id in self._registry.unreachable.encoded:
             return AgentState.UNREACHABLE
-        return AgentState.GONE if agent_id in self._registry.gone else AgentState.UNKNOWN
+        return AgentState.GONE if agent_id in self._registry.gone.encoded else AgentState.UNKNOWN
 
     def allows(self, agent_id: bytes, change: AgentChange) -> bool:
         return (self.state_of(agent_id), change) in AGENT_TRANSITIONS
@@ -127,11 +128,11 @@ class Agents(dict[bytes, Agent]):
     def in_transition(self) -> set[bytes]:
         return self._transient.keys() | self.pending_reports.keys()
 
-    def at_address(self, address: str) -> Iterable[Agent]:
-        return self._by_address.get(address, {}).values()
+    def at_address(self, address: str) -> Sequence[Agent]:
+        return self._by_address.get(address, ())
 
     def at(self, pid: str) -> Agent | None:
-        agent = agents.get(pid) if (agents := self._by_address.get(address_of(pid))) else None
+        agent = self._by_pid.get(pid)
         return None if agent is None or agent.removed else agent
 
     def sender(self, pid: str, agent_id: bytes) -> Agent | None:
@@ -143,11 +144,16 @@ class Agents(dict[bytes, Agent]):
         """Set the agent's pid, which is empty once it is removed. A link that no agent uses any more is closed."""
         if pid == agent.pid:
             return
-        if agent.pid and (neighbours := self._by_address.get(address_of(agent.pid), {})).get(agent.pid) is agent:
-            del neighbours[agent.pid]
+        if self._by_pid.get(agent.pid) is agent:
+            del self._by_pid[agent.pid]
+            (neighbours := self._by_address[address_of(agent.pid)]).remove(agent)
             if not neighbours:
                 del self._by_address[address_of(agent.pid)]
                 self._mailer.unlink(agent.pid)
         if pid:
-            self._by_address.setdefault(address_of(pid), {})[pid] = agent
+            neighbours = self._by_address.setdefault(address_of(pid), [])
+            if earlier := self._by_pid.get(pid):  # Its removal is under way.
+                neighbours.remove(earlier)
+            neighbours.append(agent)
+            self._by_pid[pid] = agent
         agent.pid = pid

@@ -93,7 +93,7 @@ class Authenticator:
         self._actor = transport.spawn("crammd5-authenticator-session(1)", by_full_name(steps))
 
     def proof_of(self, pid: str) -> Proof | None:
-        return self._proofs.get(address_of(pid), {}).get(pid)
+        return self._proofs.get(address_of(pid), {}).get(pid) if self._proofs else None
 
     def forget(self, pid: str) -> None:
         if proof := self._proofs.get(address_of(pid), {}).pop(pid, None):
