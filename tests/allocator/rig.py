@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 
-from offerd.allocator import Allocator, AllocatorSettings, Quota
+from offerd.allocator import Allocator, AllocatorSettings, Quota, Reported
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.kinds import Reservation, plain_kind
@@ -176,8 +176,8 @@ class Scheduler:
 
     def run(self, agent, resources, role=None, age=0, time_limit=math.inf):
         """As if a returning agent had reported the task."""
-        uses = {(self.framework, role or self.roles[0]): [(res(resources), self)]}
-        self.launched += self.allocator.charge(agent, uses, {self: (age, time_limit)})
+        reported = Reported(self.framework, role or self.roles[0], [(res(resources), self)], [age], time_limit)
+        self.launched += self.allocator.charge(agent, [reported])[0]
         return self.launched[-1]
 
     def decline(self, refuse=FOREVER, offers=None):

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from allocator.rig import FOREVER, amounts, constraint, declining, launching, offer_constraints, res
+from offerd.allocator import Reported
 from offerd.model.errors import InvalidError
 from offerd.model.resources.algebra import Resources, ShortfallError, to_thousandths
 from offerd.model.resources.kinds import CPUS, PORTS
@@ -162,7 +163,7 @@ def test_an_agent_can_be_deactivated_changed_and_removed(rig):
 def test_a_framework_known_only_from_an_agent_holds_resources_and_gets_no_offers(rig):
     agent, other = rig.agent(settle=False), rig.subscribe("a", suppressed=True)
     recovered = rig.allocator.add_framework(b"\n\x01x")
-    rig.allocator.charge(agent, {(recovered, "old"): [(res("cpus:1"), None)]})
+    rig.allocator.charge(agent, [Reported(recovered, "old", [(res("cpus:1"), None)])])
     other.call("revive")
     assert other.offered["cpus"] == 3
     assert agent.used_by_role() == {"old": res("cpus:1")}

@@ -7,6 +7,7 @@ A *client* is one framework in one role. Each client has one bit, and a set of c
 """
 
 from offerd.allocator.changes.acceptance import Acceptance
+from offerd.allocator.changes.agents import Reported
 from offerd.allocator.changes.roles import check_quotas
 from offerd.allocator.constants import MAX_FILTER_SECONDS
 from offerd.allocator.facade import Allocator
@@ -33,6 +34,7 @@ __all__ = [
     "Policy",
     "Quota",
     "RegexLimits",
+    "Reported",
     "Request",
     "RoleView",
     "Standing",

@@ -1,12 +1,12 @@
 """The one class that the master calls."""
 
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from offerd.allocator.changes import Changes
 from offerd.allocator.changes.acceptance import Acceptance
-from offerd.allocator.changes.agents import Times, Use
+from offerd.allocator.changes.agents import Reported
 from offerd.allocator.changes.roles import check_quotas_in_steps
 from offerd.allocator.holds import HoldGranter, Holds
 from offerd.allocator.lending import Lending
@@ -183,14 +183,12 @@ class Allocator:
         self._change()
         self._stages.commit.rescind([offer])
 
-    def charge(
-        self, agent: Agent, reported: Mapping[tuple[Framework, str], Sequence[Use]], times: Mapping[Any, Times] = {}
-    ) -> list[Allocation]:
-        """Allocate what a returning agent reports, by framework and role. `times` is by owner.
+    def charge(self, agent: Agent, reported: Iterable[Reported]) -> list[list[Allocation]]:
+        """Allocate what a returning agent reports, and return the allocations of each group.
 
         Revocable resources that the agent does not have are taken to be lent.
         """
-        return self._change().agents.charge(agent, reported, times)
+        return self._change().agents.charge(agent, reported)
 
     def release(self, allocation: Allocation) -> None:
         """Releasing an allocation again does nothing."""

@@ -1,8 +1,10 @@
 """Agents join, change and leave, and operations convert their resources."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from math import inf
-from typing import Any, TypeAlias
+from typing import Any
+
+import msgspec
 
 from offerd.allocator.changes.frameworks import FrameworkChanges
 from offerd.allocator.changes.roles import RoleChanges
@@ -21,10 +23,15 @@ MAX_ENTRIES = 30_000  # In one agent's resources. Each of its offers may list th
 # Beyond that, there are spare entries for the roles that have few, so that no role can lock the others out.
 SPARE_ENTRIES, FEW_ENTRIES = 3000, 100
 
-Use: TypeAlias = tuple[Resources, Any]  # The resources of a task or an executor, and their owner.
-Times: TypeAlias = tuple[float, float]  # For how many seconds a task has run, and for how many in all it may.
 
-_JUST_STARTED: Times = 0.0, inf
+class Reported(msgspec.Struct):
+    """Tasks, or an executor, that a returning agent runs. Their resources all have the same scalars."""
+
+    framework: Framework
+    role: str
+    uses: list[tuple[Resources, Any]]  # The resources of each, and their owner. There is at least one.
+    ages: Sequence[float] = (0.0,)  # For how many seconds each has run.
+    time_limit: float = inf
 
 
 class AgentChanges:
@@ -44,7 +51,7 @@ class AgentChanges:
         self._state.agents.add(agent)
         self._stages.idle_turns.agent_added(agent)
         self._set_total(agent, total)
-        self._ledger.set_free(agent, total - agent.shared if agent.shared else total)
+        self._ledger.set_free(agent, total - agent.shared if agent.shared.scalars else total)
         self._queue.mark_dirty(agent)
         if self._role_changes.expected_agents:
             self._role_changes.check_recovery()
@@ -86,26 +93,23 @@ class AgentChanges:
         self._ledger.changed_agents.discard(agent)
         agent.owner = None
 
-    def charge(
-        self, agent: Agent, reported: Mapping[tuple[Framework, str], Sequence[Use]], times: Mapping[Any, Times]
-    ) -> list[Allocation]:
+    def charge(self, agent: Agent, reported: Iterable[Reported]) -> list[list[Allocation]]:
         """Allocate what a returning agent reports. It came from no offer, so it may overlap or exceed what is free."""
-        ledger, allocations = self._ledger, []
-        for (framework, role), uses in reported.items():
-            client = self._framework_changes.client(framework, role)
-            of_client = [ledger.allocate(client, agent, resources, owner) for resources, owner in uses]
-            ledger.count_use(client, of_client, 1)
-            allocations += of_client
-        for allocation in allocations:
-            age, time_limit = times.get(allocation.owner, _JUST_STARTED)
-            self._state.run_times.started(allocation, age, time_limit)
+        ledger, started, groups = self._ledger, self._state.run_times.started, []
+        for alike in reported:
+            client = self._framework_changes.client(alike.framework, alike.role)
+            groups.append(allocations := ledger.allocate_alike(client, agent, alike.uses))
+            ledger.count_use(client, allocations, 1)
+            for allocation, age in zip(allocations, alike.ages, strict=True):
+                started(allocation, age, alike.time_limit)
         ledger.flush_released()
         try:
-            ledger.set_free(agent, agent.free - Resources.disjoint_sum([it.taken for it in allocations]))
+            taken = Resources.disjoint_sum([it.taken for group in groups for it in group])
+            ledger.set_free(agent, agent.free - taken)
         except ShortfallError:
             self._stages.commit.rescind(agent.offers)
             ledger.recount_free(agent)
-        return allocations
+        return groups
 
     def convert_unused(self, agent: Agent, conversion: Conversion) -> None:
         """Apply an operator's operation to resources that are free or on offer."""

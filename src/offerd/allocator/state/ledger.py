@@ -1,7 +1,6 @@
 """The one writer of totals: what each agent has and has free, and what each client and role is granted."""
 
 from collections.abc import Iterable
-from itertools import filterfalse
 from typing import Protocol
 
 from offerd.allocator.constants import MANY_OFFERS
@@ -48,10 +47,10 @@ class Ledger:
         After the last conversion, call `end_conversions` and then set what is free.
         """
         self._count_part(agent, new, 1)
-        unreserved = self._count_part(agent, old, -1) if old else []
+        unreserved = self._count_part(agent, old, -1) if old is not NOTHING else []
         agent.all_plain = agent.is_uniform = False  # Finding out would take a pass over the whole total.
-        agent.volumes.replace(old, new)
-        if agent.volumes.kinds or agent.shared:
+        if agent.volumes.kinds or agent.reserved_entries:  # Only what is reserved can be a volume.
+            agent.volumes.replace(old, new)
             old, new = old.filter(lambda kind: kind.shared), new.filter(lambda kind: kind.shared)
             agent.shared = agent.shared - old + new if old or new else agent.shared
         return unreserved
@@ -167,6 +166,20 @@ class Ledger:
         self.changed_agents.add(agent)
         return allocation
 
+    def allocate_alike(self, client: Client, agent: Agent, uses: list[tuple[Resources, object]]) -> list[Allocation]:
+        """Call `allocate` with each of these resources and owners. Since the scalars are equal, so are the sizes."""
+        (resources, owner), *others = uses
+        allocations = [first := self.allocate(client, agent, resources, owner)]
+        size, is_ordinary = first.size, first.taken is resources and first.size == first.plain
+        for resources, owner in others:
+            if is_ordinary:
+                allocation = Allocation(client, agent, resources, resources, size, size, 0, owner)
+                agent.allocations[allocation] = client.allocations[allocation] = None
+            else:
+                allocation = self.allocate(client, agent, resources, owner)
+            allocations.append(allocation)
+        return allocations
+
     def release(self, allocation: Allocation) -> None:
         agent, taken = allocation.agent, allocation.taken
         allocation.open, allocation.owner = False, None
@@ -251,13 +264,15 @@ class Ledger:
         totals, (size, plain) = self._totals, self._vectors.measure(total)
         agent.size += size * sign
         agent.entries += count_entries(total) * sign
-        for name, entries in reserved_entries(total).items():
-            add_count(agent.reserved_entries, name, entries * sign)
         totals.total += plain * sign
         totals.capacity += plain * sign
+        if not (special := [kind for kind in total.kinds() if kind.reserved or kind.revocable]):
+            return []
+        for name, entries in reserved_entries(total).items():
+            add_count(agent.reserved_entries, name, entries * sign)
         kinds: dict[str, int] = {}
         sizes: dict[str, Vector] = {}
-        for kind in filterfalse(is_plain, total.kinds()):
+        for kind in special:
             size = total.scalars[kind] * sign << self._vectors[kind.name] if kind in total.scalars else 0
             if kind.revocable:
                 totals.total += size
@@ -278,7 +293,7 @@ class Ledger:
 
 def count_entries(resources: Resources) -> int:
     """Measure the length of a list of resources: one for each kind, and more for a kind with long labels."""
-    return sum(map(_entries_of, resources.kinds()))
+    return _entries_of(resources.kinds())
 
 
 def reserved_entries(resources: Resources) -> dict[str, int]:
@@ -287,9 +302,9 @@ def reserved_entries(resources: Resources) -> dict[str, int]:
     for kind in resources.kinds():
         if kind.reserved:
             role = kind.role.partition("/")[0]
-            counts[role] = counts.get(role, 0) + _entries_of(kind)
+            counts[role] = counts.get(role, 0) + _entries_of([kind])
     return counts
 
 
-def _entries_of(kind: Kind) -> int:
-    return 1 + len(kind.template) // BYTES_PER_ENTRY
+def _entries_of(kinds: list[Kind]) -> int:
+    return sum([1 + len(kind.template) // BYTES_PER_ENTRY for kind in kinds])

@@ -19,16 +19,15 @@ from offerd.master.frameworks.subscription import recover_framework, tell_agent_
 from offerd.master.frameworks.teardown import shut_down_on
 from offerd.master.operations.applying import add_operation
 from offerd.master.operations.pending import stored_operations
-from offerd.master.state.agents import AgentReport, AlikeTasks, ReportedTask
+from offerd.master.state.agents import AgentReport, AlikeTasks
 from offerd.master.state.lifecycle import AgentChange
 from offerd.master.state.master import Master
-from offerd.master.state.records import Agent, Executor, Framework, Task
+from offerd.master.state.records import Agent, Executor, Task
 from offerd.master.tasks.accounting import add_executor, add_task, complete_task, forget_unreachable, remove_executor
 from offerd.master.tasks.kills import repeat_kill
 from offerd.master.tasks.statuses import master_status, send_task_status, status_subject
 from offerd.master.tasks.time_limits import resume_time_limit
 from offerd.master.views.operator import publish_agent_added
-from offerd.model.resources.algebra import Resources
 from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -213,8 +212,8 @@ def _add_executors(master: Master, agent: Agent, report: AgentReport) -> Job:
     for framework_id, role, spec in report.executors:
         if (framework := master.frameworks.get(framework_id)) and not agent.executor(framework_id, spec.id):
             executor = Executor(spec, framework, agent)
-            use = spec.claim.resources, executor
-            [executor.allocation] = master.allocator.charge(agent.account, {(framework.account, role): [use]})
+            reported = allocator.Reported(framework.account, role, [(spec.claim.resources, executor)])
+            [[executor.allocation]] = master.allocator.charge(agent.account, [reported])
             add_executor(master, executor)
             yield None
 
@@ -231,47 +230,30 @@ def _restore_pending_operations(master: Master, agent: Agent) -> None:
 
 
 def _add_tasks(master: Master, agent: Agent, batch: list[AlikeTasks]) -> list[Task]:
-    added: list[Task] = []
-    live = []
+    added, live, now = [], [], master.clock.time()
     for alike in batch:
         if not (framework := master.frameworks.get(alike.framework_id)):
             continue
-        tasks, executor_id, state = [], alike.executor_id, alike.state
+        uses, ages, executor_id, state = [], [], alike.executor_id, alike.state
         for key, it in alike.members.items():
             if key not in agent.tasks:
                 update_state = alike.update_state if it.update_uuid else None
                 task = Task(key[1], framework, agent, executor_id, it.listing, state, update_state, it.update_uuid)
                 add_task(master, task)
                 added.append(task)
-                tasks.append((task, it))
-        if tasks and state not in TERMINAL_TASK_STATES:
-            live.append((framework, alike, tasks))
-    _allocate(master, agent, live)
+                uses.append((it.claim.resources, task))
+                ages.append(now - it.started_at if 0.0 < it.started_at < now else 0.0)
+        if uses and state not in TERMINAL_TASK_STATES:
+            live.append(allocator.Reported(framework.account, alike.role, uses, ages, alike.time_limit))
+            if executor_id:
+                for (_, task), age in zip(uses, ages, strict=True):
+                    resume_time_limit(master, task, age, alike.time_limit)
+    for allocations in master.allocator.charge(agent.account, live):
+        meter = master.usage.start(allocations[0].owner.framework, allocations[0], len(allocations))
+        for allocation in allocations:
+            task = allocation.owner
+            task.allocation, task.meter = allocation, meter
     return added
-
-
-def _allocate(
-    master: Master, agent: Agent, live: list[tuple[Framework, AlikeTasks, list[tuple[Task, ReportedTask]]]]
-) -> None:
-    """Give each group's tasks their allocations and their meter. Each comes with what was reported of it."""
-    uses: dict[tuple[allocator.Framework, str], list[tuple[Resources, Task]]] = {}
-    times, now = {}, master.clock.time()
-    for framework, alike, tasks in live:
-        of_role = uses.setdefault((framework.account, alike.role), [])
-        for task, it in tasks:
-            of_role.append((it.claim.resources, task))
-            age = now - it.started_at if 0.0 < it.started_at < now else 0.0
-            times[task] = age, alike.time_limit
-            if alike.executor_id:
-                resume_time_limit(master, task, age, alike.time_limit)
-    for allocation in master.allocator.charge(agent.account, uses, times):
-        allocation.owner.allocation = allocation
-    for framework, _, tasks in live:
-        first, _ = tasks[0]
-        assert first.allocation
-        meter = master.usage.start(framework, first.allocation, len(tasks))
-        for task, _ in tasks:
-            task.meter = meter
 
 
 def _repeat_kills(master: Master, agent: Agent, report: AgentReport) -> None:
