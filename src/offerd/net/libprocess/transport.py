@@ -27,7 +27,7 @@ from offerd.net.libprocess.ordering import LinkOrder
 from offerd.net.limits import ServerLimits
 from offerd.net.tls import Tls
 from offerd.net.turn import Outbox, Turn
-from offerd.wire.cache import BoundedCache, no_size
+from offerd.wire.cache import BoundedCache, cached, no_size
 from offerd.wire.errors import WireError
 from offerd.wire.steps import Job, Slice
 
@@ -51,7 +51,7 @@ _CANNOT_CALL_BACK = (
 )
 _TOO_MANY_WAITING = "Too many peers wait to be called back, and this caller has the most; try again"
 
-_lengths: BoundedCache[int, bytes] = BoundedCache(b"%d\r\n\r\n".__mod__, size=no_size)
+_length: Callable[[int], bytes] = cached(b"%d\r\n\r\n".__mod__, size=no_size)
 
 log = structlog.get_logger()
 
@@ -66,11 +66,11 @@ class Actor:
             f" HTTP/1.1\r\nUser-Agent: libprocess/{pid}\r\nLibprocess-From: {pid}\r\n"
             "Connection: Keep-Alive\r\nHost: \r\nContent-Length: "
         )
-        self._heads: BoundedCache[str, bytes] = BoundedCache(lambda name: f"{name}{headers}".encode())
+        self._head: Callable[[str], bytes] = cached(lambda name: f"{name}{headers}".encode())
 
     def send(self, pid: str, name: str, body: bytes, may_wait: bool = False) -> None:
         outbox, start = self._transport.targets.get(pid) or self._transport.add_target(pid)
-        outbox.write(b"".join((start, self._heads[name], _lengths[len(body)], body)), may_wait)
+        outbox.write(b"".join((start, self._head(name), _length(len(body)), body)), may_wait)
 
     def tell(self, pid: str, message: Message) -> None:
         self.send(pid, message.DESCRIPTOR.full_name, message.SerializeToString())
@@ -209,7 +209,7 @@ class MessageTransport(Actor):
         link = Link(owner, address)
         link.charge(account)
         for name in (actor, f"not-{actor}"):
-            link.outbox.write(b"POST /%b/%b%b" % (name.encode(), self._heads["offerd.Probe"], _lengths[0]))
+            link.outbox.write(b"POST /%b/%b%b" % (name.encode(), self._head("offerd.Probe"), _length(0)))
         timer = self._turn.loop.call_later(CONNECT_SECONDS, done.set)
         try:
             await done.wait()

@@ -268,7 +268,7 @@ class Connection(RequestReader, asyncio.Protocol):
         """Charge the caller for buffered requests. A trusted caller, who may be many agents, pays only for a body."""
         account, limits, size = self._peer.account, self._limits, len(self._body)
         if not account.is_trusted:
-            size += self._head_bytes + len(self._unparsed) + ENTRY_BYTES * (len(self._waiting) + len(self._fields))
+            size += self._head_bytes + len(self._unparsed) + ENTRY_BYTES * (len(self._waiting) + self._header_count)
             if self._waiting and isinstance(first := self._waiting[0], Request):  # Only the first outgrows a read.
                 size += self._parsed_bytes + (0 if is_report(first.target, first.headers) else len(first.body))
         limits.arriving.release(account, self)
