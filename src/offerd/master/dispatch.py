@@ -16,7 +16,7 @@ from offerd.master.offers import accept, inverse_offers
 from offerd.master.operations import status_updates
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
-from offerd.master.tasks import kills, reconciliation, updates
+from offerd.master.tasks import kills, reconciliation, statuses, updates
 from offerd.model.access.audit import audit
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnsupportedError
 from offerd.model.roles import MAX_ROLE_LENGTH
@@ -196,7 +196,7 @@ _MESSAGES = [
     _Route(
         internal.UpdateOperationStatusMessage, status_updates.on_operation_status, "messages_operation_status_update"
     ),
-    _Route(internal.StatusUpdateMessage, updates.on_status_update, "messages_status_update", updates.read_update),
+    _Route(internal.StatusUpdateMessage, updates.on_status_update, "messages_status_update", statuses.read_update),
     _Route(internal.ExecutorToFrameworkMessage, updates.on_executor_message, "messages_executor_to_framework"),
     _Route(internal.ExitedExecutorMessage, updates.on_executor_exit, "messages_exited_executor"),
 ]

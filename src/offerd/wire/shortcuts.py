@@ -22,6 +22,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 from google.protobuf.descriptor import FieldDescriptor as Field
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from offerd.wire import cache
@@ -251,7 +252,8 @@ class FieldExtractor:
     """Checks messages of type `kind`, and reads the named fields of their `view`.
 
     `names` are two or more fields, each of bytes, a double, an enum or a bool, and may lead into inner messages, as
-    `update.uuid` does. One that ends in `?` gives None if its field is absent. A repeated field is given as a tuple.
+    `update.uuid` does. An inner message itself is given as its bytes.
+    One that ends in `?` gives None if its field is absent. A repeated field is given as a tuple.
     `statuses.timestamp` stands for a double in the items of a repeated field, and gives those that are set.
     """
 
@@ -275,7 +277,8 @@ class FieldExtractor:
         return checked, values
 
     def _parse(self, checked: bytes) -> Values:
-        values = list(self._read(message := self._view.FromString(checked)))
+        message = self._view.FromString(checked)
+        values: list[Any] = [it.SerializeToString() if isinstance(it, Message) else it for it in self._read(message)]
         for at in self._lists:
             outer, *inner = self._fields[at]
             if inner:
@@ -292,15 +295,21 @@ class FieldExtractor:
         paths = [tuple(it.number for it in fields) for fields in self._fields]
         types = {path: fields[-1].type for path, fields in zip(paths, self._fields, strict=True)}
         spans = [it for it in layout.spans if types.get(it[0]) not in (None, Field.TYPE_ENUM, Field.TYPE_BOOL)]
-        found = [path for path, _, _ in spans]
-        holes = (Hole(DOUBLE if types[path] == Field.TYPE_DOUBLE else BLOB, start, stop) for path, start, stop in spans)
-        unpack = _hole_reader(holes) or (lambda data: ())
+        # One struct cannot read both a message and fields in it, so a second one reads such messages.
+        around = [it for it in spans if any(path[:-1][: len(it[0])] == it[0] for path in paths)]
+        inner = [it for it in spans if it not in around]
+        found = [path for path, _, _ in inner + around]
+        kinds = {path: DOUBLE if declared == Field.TYPE_DOUBLE else BLOB for path, declared in types.items()}
+        unpack = _hole_reader(Hole(kinds[path], start, stop) for path, start, stop in inner) or (lambda data: ())
+        unpack_around = _hole_reader(Hole(BLOB, start, stop) for _, start, stop in around)
         places: list[int | slice] = []
         for at, (path, fields) in enumerate(zip(paths, self._fields, strict=True), len(found)):
             first = found.index(path) if path in found else at
             is_list = is_repeated(fields[0]) and first != at
             places.append(slice(first, first + found.count(path)) if is_list else first)
         in_order = itemgetter(*places)
+        if unpack_around:
+            return lambda data: in_order(unpack(data) + unpack_around(data) + values)
         return lambda data: in_order(unpack(data) + values)
 
 

@@ -40,7 +40,8 @@ class Acceptance:
         for offer in offers:
             stages.commit.close(offer)
             changes.offer_timeouts.answered(offer)
-            self.time_limit = min(self.time_limit, offer.time_limit)
+            if offer.time_limit < self.time_limit:
+                self.time_limit = offer.time_limit
             self._request = offer.request or self._request
             if offer is not first:
                 self.rest = Draft(merge_offered(self.remaining, offer.resources))
@@ -68,7 +69,7 @@ class Acceptance:
             once = self.agent.volumes.as_created(Resources({kind: kind.unit for kind in shared.scalars}))
             self.rest.change(resources - shared + once, once)
         self._launched.append(allocation := self._state.ledger.allocate(self.client, self.agent, resources, owner))
-        self._state.run_times.started(allocation, 0.0, min(time_limit, self.time_limit))
+        self._state.run_times.started(allocation, 0.0, time_limit if time_limit < self.time_limit else self.time_limit)
         if self._request is not None and self._request.spread is not None:
             self._state.ledger.note_spread(allocation, self._request.name or "")
         return allocation

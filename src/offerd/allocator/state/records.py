@@ -531,8 +531,7 @@ class Hold:
         return not self.agents and self.scope is None
 
 
-@dataclass(slots=True)
-class Round:
+class Round(msgspec.Struct, eq=False):
     """All that a round remembers from one pick to the next. Ints are masks of clients, apart from two counts."""
 
     # round.py
@@ -543,7 +542,7 @@ class Round:
     changes: int = 0  # The agent's, when the round was paused.
     contenders: int = 0  # Those among whom the last pick was made.
     minimum_checked: int = 0  # Their own minimums have been compared with what is free.
-    passed: dict[int, int] = field(default_factory=dict)  # By priority: their requests of that priority do not fit.
+    passed: dict[int, int] = {}  # By priority: their requests of that priority do not fit.
 
     # round.py. These matter only for roles with an unmet guarantee.
     claimants: int = 0  # Everybody who has been in the running. A parent's guarantee is divided among them.
@@ -555,9 +554,9 @@ class Round:
     waiting: int = 0  # They may want a hold here.
     passed_over: int = 0  # They got no hold here, but count as demand until the next offer.
     capped: int = 0  # They wait for their limit, which only their own top-level role can use up.
-    passed_for_holds: dict[int, int] = field(default_factory=dict)  # Like `passed`.
-    gatherable: dict[Vector, Vector] = field(default_factory=dict)  # By slot: the most that a hold could gather.
-    in_vain: set[Hashable] = field(default_factory=set)  # Slots that cannot be held, with the holds in their way.
+    passed_for_holds: dict[int, int] = {}  # Like `passed`.
+    gatherable: dict[Vector, Vector] = {}  # By slot: the most that a hold could gather.
+    in_vain: set[Hashable] = set()  # Slots that cannot be held, with the holds in their way.
     has_moved_holds: bool = False
     is_postponed: bool = False  # A gang's agents are still being chosen, so the agent needs another round.
 

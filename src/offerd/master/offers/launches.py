@@ -46,9 +46,10 @@ class Launcher(AcceptContext):
 
     def launch(self, operation: views.Offer.Operation) -> Job:
         """Each task of a LAUNCH is launched or refused on its own."""
+        operation_id = operation.id
         for task in operation.launch.task_infos:
             try:
-                _check_no_id(operation)
+                _check_no_id(operation_id)
                 asked = task.resources[:]
                 claim = (yield from large_claim(self.role, asked)) if sum(map(len, asked)) > SMALL_BYTES else None
                 self._launch_task(task, check_task(task, self, asked, claim))
@@ -62,7 +63,7 @@ class Launcher(AcceptContext):
         group = operation.launch_group
         if tasks := group.task_group.tasks[:]:
             try:
-                _check_no_id(operation)
+                _check_no_id(operation.id)
                 yield from self._launch_group(group, tasks)
             except OfferdError as error:
                 yield from self._fail(tasks, error, in_group=True)
@@ -201,14 +202,14 @@ class Launcher(AcceptContext):
             resources=claim.encoded,
             labels=info.labels or None,
             discovery=info.discovery or None,
-            container=shown_containers[info.container] or None,
+            container=shown_containers[container] if (container := info.container) else None,
             user=user,
-            health_check=shown_health_checks[info.health_check] or None,
+            health_check=shown_health_checks[probe] if (probe := info.health_check) else None,
             kill_policy=info.kill_policy or None,
             limits=info.limits or None,
             max_completion_time=info.max_completion_time or None,
         )
-        listing = TaskListing(record.SerializeToString(), interned_users[user or b""])
+        listing = TaskListing(record.SerializeToString(), interned_users[user] if user else b"")
         return Task(task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, status_count=0)
 
     def _add(self, task: Task, claim: Claim, time_limit: float) -> None:
@@ -250,8 +251,8 @@ def _encode_run_options(options: tuple[str, bool, bool]) -> bytes:
 _run_options = BoundedCache(_encode_run_options, size=lambda options: len(options[0]))
 
 
-def _check_no_id(operation: views.Offer.Operation) -> None:
-    if operation.id:
+def _check_no_id(operation_id: bytes) -> None:
+    if operation_id:
         raise InvalidError("The `id` field cannot be set on LAUNCH or LAUNCH_GROUP operations")
 
 

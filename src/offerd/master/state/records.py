@@ -73,12 +73,12 @@ class AgentListing:
     restricted: tuple[Permits, AgentListing | None] | None = field(default=None, init=False)
 
 
-@dataclass(slots=True)
-class Claim:
-    """The validated resources of a task or an executor. Tasks that ask for the same resources share one claim."""
+class Claim(msgspec.Struct, gc=False):
+    """The validated resources of a task or an executor. Tasks of one size share one claim, unless they have ports."""
 
     resources: Resources
     encoded: tuple[bytes, ...]  # Entry for entry, with the role and in the format that agents expect.
+    is_plain: bool  # It has nothing that is revocable or used whole, so nothing in it can conflict.
 
 
 class ExecutorSpec(NamedTuple):

@@ -82,7 +82,7 @@ def record_status(master: Master, task: Task, status: Status, latest_state: "Tas
         encoded = _without_status(encoded, -1 if is_repeat else 0)
     else:
         task.status_count += 1
-    if status.data is not None or len(sent) > MAX_STATUS_BYTES:
+    if status.has_data or len(sent) > MAX_STATUS_BYTES:
         sent = kept_status(views.TaskStatus.FromString(sent))
     if master.earlier_listings:
         for earlier in master.earlier_listings.values():

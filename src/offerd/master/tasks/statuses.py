@@ -12,8 +12,10 @@ from offerd.master import events
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Framework, Task, TaskState
 from offerd.model.tasks import PARTITION_AWARE_STATES
+from offerd.wire import codec
 from offerd.wire.cache import BoundedCache
 from offerd.wire.framing import field
+from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.shortcuts import FieldExtractor
@@ -34,39 +36,51 @@ class Status(Struct, gc=False):
     state: TaskState
     source: "pb.TaskStatus.Source.ValueType"
     reason: "Reason | None"
-    task_id: bytes = b""
-    agent_id: bytes = b""
-    executor_id: bytes = b""
     uuid: bytes = b""
-    timestamp: float | None = None
-    data: bytes | None = None
+    has_data: bool = False
     has_skipped_states: bool = False
 
 
-_status_fields = FieldExtractor(
-    pb.TaskStatus,
-    views.TaskStatus,
-    lambda kind, checked: checked,
-    *("state", "source", "reason?", "task_id", "agent_id", "executor_id", "uuid", "timestamp?", "data?"),
-    "has_skipped_states",
+class Update(Struct, gc=False):
+    """An agent's status update."""
+
+    framework_id: bytes
+    agent_id: bytes
+    task_id: bytes
+    latest_state: "TaskState | None"
+    status: Status
+
+
+_update_fields = FieldExtractor(
+    internal.StatusUpdateMessage,
+    views.StatusUpdateMessage,
+    codec.check,
+    *(f"update.{it}" for it in ("framework_id", "slave_id", "executor_id", "uuid", "timestamp", "latest_state?")),
+    *(f"update.status.{it}" for it in ("task_id", "agent_id", "executor_id", "uuid", "timestamp?")),
+    *(f"update.status{it}" for it in ("", ".state", ".source", ".reason?", ".data?", ".has_skipped_states")),
 ).extract
 
 
-def agent_status(checked: bytes, agent_id: bytes, executor_id: bytes, uuid: bytes, timestamp: float) -> Status:
-    """Read the status in an agent's update, and give it what the update says around it, as Mesos does.
+def read_update(body: bytes) -> Update:
+    """Read a `StatusUpdateMessage`. As in Mesos, its status is given what the update says around it.
 
-    A field that differs is appended, since protobuf takes a field's last value.
+    A field that differs is appended to the status, since protobuf takes a field's last value.
     """
-    status = Status(checked, *_status_fields(checked)[1])
-    if status.agent_id != agent_id:
-        status.agent_id, status.encoded = agent_id, status.encoded + field(_AGENT_ID, agent_id)
-    if executor_id and status.executor_id != executor_id:
-        status.executor_id, status.encoded = executor_id, status.encoded + field(_EXECUTOR_ID, executor_id)
-    if status.uuid != uuid:
-        status.uuid, status.encoded = uuid, status.encoded + field(_UUID, uuid)
-    if status.timestamp != timestamp:
-        status.timestamp, status.encoded = timestamp, status.encoded + _TIMESTAMP_TAG + _pack_double(timestamp)
-    return status
+    (
+        framework_id, agent_id, executor_id, uuid, timestamp, latest_state,
+        task_id, own_agent_id, own_executor_id, own_uuid, own_timestamp,
+        encoded, state, source, reason, data, has_skipped_states,
+    ) = _update_fields(body)[1]  # fmt: skip
+    if agent_id != own_agent_id:
+        encoded += field(_AGENT_ID, agent_id)
+    if executor_id and executor_id != own_executor_id:
+        encoded += field(_EXECUTOR_ID, executor_id)
+    if uuid != own_uuid:
+        encoded += field(_UUID, uuid)
+    if timestamp != own_timestamp:
+        encoded += _TIMESTAMP_TAG + _pack_double(timestamp)
+    status = Status(encoded, state, source, reason, uuid, data is not None, has_skipped_states)
+    return Update(framework_id, agent_id, task_id, latest_state, status)
 
 
 def set_reason(status: Status, reason: Reason) -> None:

@@ -5,36 +5,28 @@ from offerd.master.state.lifecycle import CONNECTED_STATES
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
 from offerd.master.tasks.accounting import complete_task, record_status, remove_executor
-from offerd.master.tasks.statuses import agent_status, set_reason
+from offerd.master.tasks.statuses import Update, set_reason
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import UUID_BYTES
 from offerd.model.tasks import TERMINAL_TASK_STATES
-from offerd.wire import codec
 from offerd.wire.framing import writer
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
-from offerd.wire.shortcuts import FieldExtractor, Values
 
 _ACKNOWLEDGEMENT = internal.StatusUpdateAcknowledgementMessage.DESCRIPTOR.full_name
 
 _acknowledgement = writer(internal.StatusUpdateAcknowledgementMessage, "slave_id", "framework_id", "task_id", "uuid")
-_UPDATE_FIELDS = "framework_id", "slave_id", "executor_id", "status", "timestamp", "uuid", "latest_state?"
-read_update = FieldExtractor(
-    internal.StatusUpdateMessage, views.StatusUpdateMessage, codec.check, *(f"update.{it}" for it in _UPDATE_FIELDS)
-).extract
 
 
-def on_status_update(master: Master, sender: str, message: tuple[bytes, Values]) -> None:
-    """`message` is what `read_update` gives."""
-    framework_id, agent_id, executor_id, sent, timestamp, uuid, latest_state = message[1]
-    agent = master.agents.sender(sender, agent_id)
+def on_status_update(master: Master, sender: str, update: Update) -> None:
+    agent = master.agents.sender(sender, update.agent_id)
     if agent is None:  # The agent sends the update again once it has registered.
         master.metrics.counts["invalid_status_updates"] += 1
         return
-    check_uuid(uuid)
-    status = agent_status(sent, agent_id, executor_id, uuid, timestamp)
-    task = agent.tasks.get((framework_id, status.task_id))
+    status, framework_id = update.status, update.framework_id
+    check_uuid(status.uuid)
+    task = agent.tasks.get((framework_id, update.task_id))
     if task and task.eviction is not None and status.state in TERMINAL_TASK_STATES and status.state != pb.TASK_FINISHED:
         set_reason(status, task.eviction)
     if framework := master.frameworks.get(framework_id):
@@ -42,7 +34,7 @@ def on_status_update(master: Master, sender: str, message: tuple[bytes, Values])
     elif master.is_removed(framework_id):  # Otherwise the agent would retry the update for ever.
         master.tell(agent.pid, internal.ShutdownFrameworkMessage(framework_id=pb.FrameworkID.FromString(framework_id)))
     if task:
-        record_status(master, task, status, latest_state)
+        record_status(master, task, status, update.latest_state)
     if not (task and task.framework.stream):
         master.metrics.counts["invalid_status_updates"] += 1
 

@@ -1,14 +1,13 @@
 """Validates the resources that a task or an executor asks for, and caches the result as a `Claim`."""
 
-from collections.abc import Iterable, Sequence
-from itertools import repeat
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from offerd.master.state.records import Claim
 from offerd.model.errors import InvalidError
 from offerd.model.resources.algebra import Resources, ShortfallError
 from offerd.model.resources.decoding import Entry, decode_entry, from_entries
-from offerd.model.resources.encoding import encode_entry
+from offerd.model.resources.encoding import allocation_field, encode_entry
 from offerd.model.resources.operations import check_unique_volumes
 from offerd.wire.cache import cached, total_length
 from offerd.wire.proto import mesos_pb2 as pb
@@ -17,9 +16,18 @@ from offerd.wire.steps import Steps
 SMALL_BYTES = 8 << 10
 MAX_TASK_RESOURCES = 10_000  # A task is listed in one step.
 
+_PORTS = pb.Resource(name="ports").SerializePartialToString()
 
-def claim_of(role: str, encoded: Iterable[bytes]) -> Claim:
-    return _claim((role, *encoded))
+
+def claim_of(role: str, encoded: Sequence[bytes]) -> Claim:
+    """Tasks of one size often differ in their ports. If those come last, as is usual, they are not part of the key."""
+    if not (encoded and encoded[-1].startswith(_PORTS)):
+        return _claim((role, *encoded))
+    size, (ports, listed) = _claim((role, *encoded[:-1])), _part(role, encoded[-1])
+    resources, is_plain = size.resources + _alone(encoded[-1]), size.is_plain and not ports.kind.revocable
+    if not is_plain:
+        _check_whole(resources)
+    return Claim(resources, (*size.encoded, listed), is_plain)
 
 
 def large_claim(role: str, encoded: Sequence[bytes]) -> Steps[Claim]:
@@ -32,7 +40,7 @@ def large_claim(role: str, encoded: Sequence[bytes]) -> Steps[Claim]:
             if len(asked) > SMALL_BYTES:  # Decoding is half of the work, and is cached, so it gets its own step.
                 decode_entry(asked)
                 yield None
-            parts.append(_part((role, asked)))
+            parts.append(_part(role, asked))
             yield None
         return _claim_from(parts)
     except InvalidError as error:
@@ -50,10 +58,11 @@ def check_together(parts: Sequence[Resources]) -> Resources:
 
 
 def _make_claim(key: tuple[Any, ...]) -> Claim:
-    return _claim_from(map(_part, zip(repeat(key[0]), key[1:])))
+    role, *encoded = key
+    return _claim_from([_part(role, asked) for asked in encoded])
 
 
-def _claim_from(parts: Iterable[tuple[Entry, bytes]]) -> Claim:
+def _claim_from(parts: list[tuple[Entry, bytes]]) -> Claim:
     entries, encoded, is_plain = [], [], True
     for entry, data in parts:
         entries.append(entry)
@@ -63,22 +72,29 @@ def _claim_from(parts: Iterable[tuple[Entry, bytes]]) -> Claim:
     resources = from_entries(entries)
     if not is_plain:
         _check_whole(resources)
-    return Claim(resources, tuple(encoded))
+    return Claim(resources, tuple(encoded), is_plain)
 
 
-def _make_part(key: tuple[str, bytes]) -> tuple[Entry, bytes]:
-    role, entry = key[0], decode_entry(key[1])
-    if entry.allocated_to not in (None, role):
-        raise InvalidError(f"{entry.kind} is allocated to role '{entry.allocated_to}', and the offer to '{role}'")
+def _part(role: str, asked: bytes) -> tuple[Entry, bytes]:
+    """Decode one resource, and encode it as the agent gets it."""
+    entry, encoded = _recoded(asked)
     kind = entry.kind
-    encoded = encode_entry(kind, entry.amount, role)
+    if entry.allocated_to not in (None, role):
+        raise InvalidError(f"{kind} is allocated to role '{entry.allocated_to}', and the offer to '{role}'")
+    encoded += allocation_field(role)
     if kind.reserved or kind.revocable or kind.has_disk_info:
         # Order the fields as agents do, so that a task in an agent's report need not be encoded again.
         encoded = pb.Resource.FromString(encoded).SerializeToString()
     return entry, encoded
 
 
-_part = cached(_make_part, budget=2 << 20, size=total_length)  # Claims that differ in a port share the rest.
+def _recode(asked: bytes) -> tuple[Entry, bytes]:
+    entry = decode_entry(asked)
+    return entry, encode_entry(entry.kind, entry.amount)
+
+
+_recoded = cached(_recode, budget=2 << 20)
+_alone: Callable[[bytes], Resources] = cached(lambda asked: from_entries([decode_entry(asked)]))
 _claim = cached(_make_claim, budget=2 << 20, size=total_length)
 
 

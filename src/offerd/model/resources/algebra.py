@@ -123,6 +123,8 @@ class Resources(msgspec.Struct, eq=False, gc=False):
     def __add__(self, other: "Resources") -> "Resources":
         if not (self.scalars or self.members):
             return other
+        if not (self.members or other.scalars):
+            return Resources(self.scalars, other.members)
         total = Resources(self.scalars.copy(), self.members.copy() if other.members else self.members)
         total._add(other)
         return total

@@ -31,7 +31,7 @@ class Format(IntEnum):
 
 def encode_resources(resources: Resources, role: str | None = None, form: Format = Format.STACK) -> list[bytes]:
     """Encode one `Resource` for each kind, or each copy of a volume, allocated to `role` if that is given."""
-    encoded, allocation, scalars, members = [], _allocation(role), resources.scalars, resources.members
+    encoded, allocation, scalars, members = [], allocation_field(role), resources.scalars, resources.members
     for kind in sorted([*scalars, *members], key=_order):
         head = kind.flat_templates[form - 1] if form else kind.template
         if kind in members:
@@ -47,7 +47,7 @@ def encode_recurring(resources: Resources, role: str | None, form: Format) -> li
     """Like `encode_resources`, for what is encoded again and again: a declined offer, or the total of many agents."""
     if resources.encoded is None or resources.encoded[0] is not form:
         resources.encoded = form, encode_resources(resources, None, form)
-    allocation = _allocation(role)
+    allocation = allocation_field(role)
     return [entry + allocation for entry in resources.encoded[1]]
 
 
@@ -57,7 +57,7 @@ def to_messages(resources: Resources, role: str | None = None, form: Format = Fo
 
 def encode_entry(kind: Kind, amount: Amount, role: str | None = None) -> bytes:
     value = _pack_scalar(_SCALAR_HEAD, amount / UNIT) if isinstance(amount, int) else _encode_members(amount)
-    return kind.template + value + _allocation(role)
+    return kind.template + value + allocation_field(role)
 
 
 def _encode_members(members: Members) -> bytes:
@@ -83,4 +83,4 @@ def _encode_allocation(role: str | None) -> bytes:
     return pb.Resource(allocation_info=pb.Resource.AllocationInfo(role=role)).SerializePartialToString()
 
 
-_allocation = cached(_encode_allocation, size=lambda role: len(role or ""))
+allocation_field = cached(_encode_allocation, size=lambda role: len(role or ""))

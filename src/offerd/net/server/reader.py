@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from offerd.model.errors import OfferdError
 from offerd.net.callers import Peer
 from offerd.net.http import RECORDIO, Handler, HttpError, Request, Response, is_libprocess_itself, is_message, refusal
 from offerd.net.limits import MAX_HEAD_BYTES, MAX_MESSAGE_BYTES, ServerLimits, body_limit, is_report
+from offerd.wire.cache import cached, total_length
 from offerd.wire.sizes import MAX_BODY_BYTES
 
 _STREAMED = RECORDIO.encode()
@@ -22,6 +23,10 @@ _SLASH = ord("/")
 _LIST_HEADERS = (b"accept", b"accept-encoding", b"message-accept")
 _NO_HEADERS: Mapping[bytes, bytes] = {}
 _numbers = count()
+# Headers' names as they are spelled, and in lower case. Connections keep theirs, so those that agree share one copy.
+_shared_names: Callable[[tuple[bytes, ...]], tuple[tuple[bytes, ...], tuple[bytes, ...]]] = cached(
+    lambda names: (names, tuple(map(bytes.lower, names))), budget=16 << 10, size=total_length
+)
 
 log = structlog.get_logger()
 
@@ -150,7 +155,11 @@ class RequestReader:
         return fields == usual
 
     def _read_headers(self) -> None:
-        headers = self._headers = _by_name(self._fields)
+        given, values = zip(*self._fields) if self._fields else ((), ())  # noqa: B905
+        spelled, names = _shared_names(given)
+        headers = self._headers = dict(zip(names, values))  # noqa: B905
+        if len(headers) < len(names):
+            _merge_repeats(headers, self._fields)
         self._is_old_http = self._speaks_old_http()
         if absolute := _ABSOLUTE_FORM.fullmatch(self._target):  # As a request is sent to a proxy.
             headers[b"host"], self._target = absolute[1], b"/" + absolute[2]
@@ -168,9 +177,9 @@ class RequestReader:
         if is_streamed or absolute or is_large or expects or b"upgrade" in headers:  # These need action each time.
             self._usual_fields = None
         else:
-            secret = headers.get(b"authorization")
-            self._usual_fields = [(name, _Secret(it) if it is secret else it) for name, it in self._fields]
-            names = [name.lower() for name, _ in self._fields]
+            if secret := headers.get(b"authorization"):
+                values = tuple([_Secret(it) if it is secret else it for it in values])
+            self._usual_fields = list(zip(spelled, values))  # noqa: B905
             self._length_at = names.index(b"content-length") if length else -1
         if is_streamed:
             self._begin_stream()
@@ -230,15 +239,12 @@ class RequestReader:
         self._waiting.append(cast(Response, refusal(error)))
 
 
-def _by_name(fields: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+def _merge_repeats(headers: dict[bytes, bytes], fields: list[tuple[bytes, bytes]]) -> None:
     """The lines of a header that is a list are joined. Of any other the last one counts, as in Mesos."""
-    headers = {name.lower(): value for name, value in fields}
-    if len(headers) < len(fields):
-        for listed in headers.keys() & _LIST_HEADERS:
-            headers[listed] = b", ".join(dict.fromkeys(value for name, value in fields if name.lower() == listed))
-        if len({value for name, value in fields if name.lower() == b"host"}) > 1:
-            raise HttpError(400, "The request has two different 'Host' headers")
-    return headers
+    for listed in headers.keys() & _LIST_HEADERS:
+        headers[listed] = b", ".join(dict.fromkeys(value for name, value in fields if name.lower() == listed))
+    if len({value for name, value in fields if name.lower() == b"host"}) > 1:
+        raise HttpError(400, "The request has two different 'Host' headers")
 
 
 def _is_large(length: bytes) -> bool:

@@ -892,17 +892,18 @@ class StatusUpdate(_message.Message):
     framework_id: _builtins.bytes
     executor_id: _builtins.bytes
     slave_id: _builtins.bytes
-    status: _builtins.bytes
     timestamp: _builtins.float
     uuid: _builtins.bytes
     latest_state: _mesos_pb2.TaskState.ValueType
+    @_builtins.property
+    def status(self) -> Global___TaskStatus: ...
     def __init__(
         self,
         *,
         framework_id: _builtins.bytes | None = ...,
         executor_id: _builtins.bytes | None = ...,
         slave_id: _builtins.bytes | None = ...,
-        status: _builtins.bytes | None = ...,
+        status: Global___TaskStatus | None = ...,
         timestamp: _builtins.float | None = ...,
         uuid: _builtins.bytes | None = ...,
         latest_state: _mesos_pb2.TaskState.ValueType | None = ...,

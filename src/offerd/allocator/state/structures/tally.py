@@ -23,11 +23,13 @@ class Tally:
 
     def add(self, resources: Resources, times: int) -> None:
         if resources.scalars != self._last:
-            self._add_last()
+            if self._last_times:
+                self._add_last()
             self._last = resources.scalars
         self._last_times += times
         self._sum = None
-        for kind, members in resources.members.items():
+        for kind in resources.members:
+            members = resources.members[kind]
             by_kind, key = (self.ranges, members.edges) if type(members) is Ranges else (self.sets, members)
             counts = by_kind[kind]
             if total := counts.pop(key, 0) + times:

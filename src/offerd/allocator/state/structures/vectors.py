@@ -62,11 +62,12 @@ class Vectors(dict[str, int]):
         if (known := resources.measured) and known[0] is self:  # Tasks that ask for the same share their resources.
             return known[1]
         plain = other = 0
+        shift_of = self.__getitem__  # Calling it takes half the time of indexing a subclass of dict.
         for kind, amount in resources.scalars.items():
             if not (kind.reserved or kind.revocable):
-                plain += amount << self[kind.name]
+                plain += amount << shift_of(kind.name)
             elif not kind.shared:
-                other += amount << self[kind.name]
+                other += amount << shift_of(kind.name)
         resources.measured = self, (sizes := (plain + other if other else plain, plain))
         return sizes
 
