@@ -16,13 +16,12 @@ from binascii import a2b_base64, b2a_base64
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from functools import reduce
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from struct import Struct, pack
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 from google.protobuf.descriptor import FieldDescriptor as Field
-from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from offerd.wire import cache
@@ -259,11 +258,16 @@ class FieldExtractor:
 
     def __init__(self, kind: Any, view: Any, check: Callable[[Any, bytes], bytes], *names: str) -> None:
         self._kind, self._view, self._check = kind, view, check
-        plain = [name.removesuffix("?") for name in names]
-        self._fields = [_fields_to(kind.DESCRIPTOR, name) for name in plain]
+        self._fields = [_fields_to(kind.DESCRIPTOR, name.removesuffix("?")) for name in names]
+        self._optional = [at for at, name in enumerate(names) if name.endswith("?")]
         self._lists = [at for at, fields in enumerate(self._fields) if is_repeated(fields[0])]
-        self._read = attrgetter(*(it.partition(".")[0] if at in self._lists else it for at, it in enumerate(plain)))
-        self._optional = {at: plain[at].split(".") for at, name in enumerate(names) if name.endswith("?")}
+        paths = [tuple(it.name for it in (fields[:1] if is_repeated(fields[0]) else fields)) for fields in self._fields]
+        self._messages = [
+            at for at, it in enumerate(paths) if _fields_to(view.DESCRIPTOR, ".".join(it))[-1].message_type
+        ]
+        # Reaching an inner message costs more than reading a field, so each is reached once.
+        self._owners, self._names = list({path[:-1] for path in paths}), [path[-1] for path in paths]
+        self._owner_of_each = itemgetter(*(self._owners.index(path[:-1]) for path in paths))
         self._readers: LayoutCache[Callable[[bytes], Values]] = LayoutCache()
 
     def extract(self, data: bytes) -> tuple[bytes, Values]:
@@ -278,15 +282,18 @@ class FieldExtractor:
 
     def _parse(self, checked: bytes) -> Values:
         message = self._view.FromString(checked)
-        values: list[Any] = [it.SerializeToString() if isinstance(it, Message) else it for it in self._read(message)]
+        owners = self._owner_of_each([reduce(getattr, path, message) for path in self._owners])
+        values = list(map(getattr, owners, self._names))
+        for at in self._messages:
+            values[at] = values[at].SerializeToString()
         for at in self._lists:
             outer, *inner = self._fields[at]
             if inner:
                 items, name = map(GetMessageClass(outer.message_type).FromString, values[at]), inner[0].name
                 values[at] = [getattr(item, name) for item in items if item.HasField(name)]
             values[at] = tuple(values[at][:])
-        for at, path in self._optional.items():
-            if not reduce(getattr, path[:-1], message).HasField(path[-1]):
+        for at in self._optional:
+            if not owners[at].HasField(self._names[at]):
                 values[at] = None
         return tuple(values)
 
@@ -296,8 +303,9 @@ class FieldExtractor:
         types = {path: fields[-1].type for path, fields in zip(paths, self._fields, strict=True)}
         spans = [it for it in layout.spans if types.get(it[0]) not in (None, Field.TYPE_ENUM, Field.TYPE_BOOL)]
         # One struct cannot read both a message and fields in it, so a second one reads such messages.
-        around = [it for it in spans if any(path[:-1][: len(it[0])] == it[0] for path in paths)]
-        inner = [it for it in spans if it not in around]
+        outer_paths = {path[:length] for path in paths for length in range(len(path))}
+        around = [it for it in spans if it[0] in outer_paths]
+        inner = [it for it in spans if it[0] not in outer_paths]
         found = [path for path, _, _ in inner + around]
         kinds = {path: DOUBLE if declared == Field.TYPE_DOUBLE else BLOB for path, declared in types.items()}
         unpack = _hole_reader(Hole(kinds[path], start, stop) for path, start, stop in inner) or (lambda data: ())

@@ -61,9 +61,11 @@ class RequestReader:
         self._body: bytes | bytearray = b""  # Most bodies come in one part, which need not be copied.
         self._is_old_http = False
         self._is_large_report = False  # An admitted agent's large report is arriving.
-        self._fields: list[tuple[bytes, bytes]] = []  # The headers that are arriving, as they are spelled.
-        self._usual_fields: list[tuple[bytes, bytes]] | None = None  # With these, the next line stays valid.
-        self._length_at = -1  # Where the usual fields have the Content-Length. That of `_headers` may be an older one.
+        self._fields: list[bytes] = []  # The name, as it is spelled, and then the value of each header that has come.
+        self._usual_fields: list[bytes] | None = None  # With these, the next line stays valid.
+        self._length_at = (
+            -1
+        )  # Where the usual fields have the Content-Length's value. `_headers` may have an older one.
         self._headers, self._is_message, self._discards_answers = _NO_HEADERS, False, False
         self._stream: asyncio.StreamReader | None = None  # The body of the last request that this connection takes.
         self._parser: httptools.HttpRequestParser | None = None  # The parser refers back to this object.
@@ -71,7 +73,7 @@ class RequestReader:
     @property
     def _header_count(self) -> int:
         """How many headers of the arriving request have come."""
-        return len(self._fields)
+        return len(self._fields) // 2
 
     def _ask_for_body(self) -> None:
         raise NotImplementedError
@@ -98,7 +100,8 @@ class RequestReader:
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name, value))
+        self._fields.append(name)  # Pairs would take twice as long to compare and to free.
+        self._fields.append(value)
 
     def on_headers_complete(self) -> None:
         """A busy peer repeats its headers, so they are only looked into when they change."""
@@ -149,17 +152,16 @@ class RequestReader:
     def _differs_only_in_length(self) -> bool:
         """Bodies vary in size, which is no reason to identify the caller again."""
         fields, usual, at = self._fields, self._usual_fields, self._length_at
-        if not usual or not 0 <= at < len(fields) or fields[at][0] != usual[at][0] or _is_large(fields[at][1]):
+        if not usual or not 0 <= at < len(fields) or fields[at - 1] != usual[at - 1] or _is_large(fields[at]):
             return False
         usual[at] = fields[at]
         return fields == usual
 
     def _read_headers(self) -> None:
-        given, values = zip(*self._fields) if self._fields else ((), ())  # noqa: B905
-        spelled, names = _shared_names(given)
+        (spelled, names), values = _shared_names(tuple(self._fields[::2])), self._fields[1::2]
         headers = self._headers = dict(zip(names, values))  # noqa: B905
         if len(headers) < len(names):
-            _merge_repeats(headers, self._fields)
+            _merge_repeats(headers, list(zip(names, values, strict=True)))
         self._is_old_http = self._speaks_old_http()
         if absolute := _ABSOLUTE_FORM.fullmatch(self._target):  # As a request is sent to a proxy.
             headers[b"host"], self._target = absolute[1], b"/" + absolute[2]
@@ -178,9 +180,10 @@ class RequestReader:
             self._usual_fields = None
         else:
             if secret := headers.get(b"authorization"):
-                values = tuple([_Secret(it) if it is secret else it for it in values])
-            self._usual_fields = list(zip(spelled, values))  # noqa: B905
-            self._length_at = names.index(b"content-length") if length else -1
+                values = [_Secret(it) if it is secret else it for it in values]
+            self._usual_fields = usual = self._fields.copy()
+            usual[::2], usual[1::2] = spelled, values
+            self._length_at = 2 * names.index(b"content-length") + 1 if length else -1
         if is_streamed:
             self._begin_stream()
 
@@ -242,8 +245,8 @@ class RequestReader:
 def _merge_repeats(headers: dict[bytes, bytes], fields: list[tuple[bytes, bytes]]) -> None:
     """The lines of a header that is a list are joined. Of any other the last one counts, as in Mesos."""
     for listed in headers.keys() & _LIST_HEADERS:
-        headers[listed] = b", ".join(dict.fromkeys(value for name, value in fields if name.lower() == listed))
-    if len({value for name, value in fields if name.lower() == b"host"}) > 1:
+        headers[listed] = b", ".join(dict.fromkeys(value for name, value in fields if name == listed))
+    if len({value for name, value in fields if name == b"host"}) > 1:
         raise HttpError(400, "The request has two different 'Host' headers")
 
 
