@@ -13,8 +13,9 @@ REVOKED = "Agent's identity has been revoked"
 
 
 def check_identity(master: Master, report: AgentReport) -> None:
-    """Refuse an agent that claims another's ID or hostname."""
-    identity, owner = master.services.identity_of(report.pid), master.registry.agent_owners.get(report.id)
+    """Refuse an agent that claims another's ID or hostname, and note its identity in the report."""
+    identity = report.identity = master.services.identity_of(report.pid)
+    owner = master.registry.agent_owners.get(report.id)
     if owner and owner.principal != identity:
         raise ForbiddenError(
             f"Agent {ids.text(report.id)} belongs to '{owner.principal}'. "
@@ -29,8 +30,8 @@ def check_identity(master: Master, report: AgentReport) -> None:
 
 
 def record_identity(master: Master, report: AgentReport) -> None:
-    if identity := master.services.identity_of(report.pid):
-        master.registry.agent_owners.put(report.id, AgentOwner(principal=identity))
+    if report.identity:
+        master.registry.agent_owners.put(report.id, AgentOwner(principal=report.identity))
 
 
 def is_revoked(master: Master, agent_id: bytes) -> bool:

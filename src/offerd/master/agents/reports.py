@@ -8,6 +8,7 @@ from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from math import inf
+from typing import TypeAlias
 
 from offerd.master.registry.tables import machine_key
 from offerd.master.state.agents import AgentReport, AlikeTasks, ReportedExecutor, ReportedTask
@@ -24,7 +25,7 @@ from offerd.model.resources.operations import apply_checkpointed
 from offerd.model.services import host_of
 from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire import codec, ids
-from offerd.wire.cache import BoundedCache, total_length
+from offerd.wire.cache import BoundedCache, cached, total_length
 from offerd.wire.codec import STEP_BYTES
 from offerd.wire.framing import field as encode_field
 from offerd.wire.proto import internal_pb2 as internal
@@ -36,6 +37,8 @@ from offerd.wire.steps import LIGHT_ITEMS_PER_STEP, Steps
 from offerd.wire.text import mend_text
 
 TASKS_PER_STEP = 64
+
+_InRole: TypeAlias = tuple[str, Claim]
 
 
 def read_registration(pid: str, body: Buffer) -> Steps[AgentReport]:
@@ -135,15 +138,16 @@ def _read_large_task(report: AgentReport, unchecked: Buffer) -> Steps[None]:
             times.append(status.timestamp)
         yield None
     values = (*(getattr(record, name) for name in _TASK_FIELDS), tuple(record.resources), times)
-    claim = yield from large_claim(_role_of(report, record.framework_id, record.resources), record.resources)
-    _add_batch(report, [(record.SerializeToString(), values)], claim)
+    role = _role_of(report, record.framework_id, record.resources)
+    claim = yield from large_claim(role, record.resources)
+    _add_batch(report, [(record.SerializeToString(), values)], (role, claim))
     yield None
 
 
-def _add_batch(report: AgentReport, tasks: Iterable[tuple[bytes, Values]], large: Claim | None = None) -> None:
+def _add_batch(report: AgentReport, tasks: Iterable[tuple[bytes, Values]], large: _InRole | None = None) -> None:
     """Add checked tasks to the report, each given with its fields. A large task comes alone, and with its claim."""
     groups: list[AlikeTasks] = []
-    last_asked = last_likeness = None
+    last_likeness = None
     for encoded, values in tasks:
         (
             framework_id, task_id, agent_id, executor_id, state, update_state, uuid, user, container, probe, time_limit,
@@ -156,14 +160,13 @@ def _add_batch(report: AgentReport, tasks: Iterable[tuple[bytes, Values]], large
             if report.tasks[key].state not in TERMINAL_TASK_STATES:
                 continue
             del report.tasks[key].members[key]
-        if (asked := (resources, framework_id)) != last_asked:
-            last_asked, role = asked, _role_of(report, framework_id, resources)
-            claim = large or claim_of(role, resources)
+        role, claim = large or _allocated_claim(resources) or _unallocated_claim(report, framework_id, resources)
         if resources != claim.encoded or container or probe:
             encoded = _as_shown(encoded, claim)
         ended_at = times[-1] if state in TERMINAL_TASK_STATES and times else inf
         likeness = framework_id, executor_id, role, claim.resources.scalars, state, update_state, time_limit, ended_at
         if likeness != last_likeness:
+            _listed_framework(report, framework_id)  # This raises if there is none.
             last_likeness, seconds = likeness, read_time_limit(time_limit) if time_limit else inf
             alike = AlikeTasks(framework_id, executor_id, role, claim.resources, state, update_state, seconds, ended_at)
             groups.append(alike)
@@ -184,13 +187,32 @@ def _as_shown(encoded: bytes, claim: Claim) -> bytes:
     return record.SerializeToString()
 
 
+def _claim_if_allocated(resources: tuple[bytes, ...]) -> _InRole | None:
+    return (role, claim_of(role, resources)) if (role := _allocated_to(resources)) else None
+
+
+def _unallocated_claim(report: AgentReport, framework_id: bytes, resources: tuple[bytes, ...]) -> _InRole:
+    role = _role_of(report, framework_id, ())
+    return role, claim_of(role, resources)
+
+
 def _role_of(report: AgentReport, framework_id: bytes, resources: Iterable[bytes]) -> str:
-    if (framework := report.frameworks.get(framework_id)) is None:
-        raise InvalidError("A task or an executor is of a framework that the agent does not list")
+    """Resources that name no role are in their framework's first."""
+    framework = _listed_framework(report, framework_id)
+    return _allocated_to(resources) or next(iter(roles_of(framework)), framework.role)
+
+
+def _allocated_to(resources: Iterable[bytes]) -> str | None:
     for resource in resources:
         if role := decode_entry(resource).allocated_to:
             return role
-    return next(iter(roles_of(framework)), framework.role)
+    return None
+
+
+def _listed_framework(report: AgentReport, framework_id: bytes) -> pb.FrameworkInfo:
+    if (framework := report.frameworks.get(framework_id)) is None:
+        raise InvalidError("A task or an executor is of a framework that the agent does not list")
+    return framework
 
 
 def _with_id(info: pb.FrameworkInfo) -> tuple[bytes, pb.FrameworkInfo]:
@@ -212,4 +234,6 @@ _pick_task = FieldExtractor(pb.Task, views.Task, codec.check, *_TASK_FIELDS, "re
 _frameworks: BoundedCache[bytes, tuple[bytes, pb.FrameworkInfo]] = BoundedCache(
     lambda it: _with_id(codec.parse(pb.FrameworkInfo, it))
 )
+# They report the same sizes and ports too, and tasks that share a claim take less memory.
+_allocated_claim = cached(_claim_if_allocated, budget=2 << 20, size=total_length)
 _capability_sets = BoundedCache(_read_capabilities, size=total_length)

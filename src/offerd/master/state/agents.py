@@ -60,6 +60,7 @@ class AgentReport(msgspec.Struct):
     resource_version: bytes
     offerd_version: str
     encoded_info: bytes = b""  # With the ID.
+    identity: str | None = None  # The one that its sender has proved. See `agents.identities`.
     is_draining: bool = False
     frameworks: dict[bytes, pb.FrameworkInfo] = {}
     frameworks_need_steps: bool = False  # There are many, or they are large.

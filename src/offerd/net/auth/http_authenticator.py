@@ -67,14 +67,16 @@ class HttpAuthenticator:
         is_trusted = uid in self.trusted_users
         untrusted = Requirement.NOTHING if uid is None else Requirement.LOCAL_USER
         caller = Caller(peer, self._open_realms[Requirement.TRUSTED_USER if is_trusted else untrusted], is_trusted)
-        if self._is_foreign(host):  # A web page can point its own name at us, and then acts as its browser's user.
+        # A web page can point its own name at us, and then acts as its browser's user. libprocess names no host.
+        if host and self._is_foreign(host):
             if not self.is_on_loopback:
                 caller = Caller(peer, self._open_realms[Requirement.NOTHING])
             elif self.evaluator.credentials:
                 caller = Caller(peer, frozenset({Realm.PUBLIC}))
             else:
                 raise ForbiddenError("This 'Host' is not the daemon's: use its address, localhost or its --hostname")
-        return self._with_credentials(replace(caller, is_proxied=True) if is_proxied else caller, authorization)
+        caller = replace(caller, is_proxied=True) if is_proxied else caller
+        return self._with_credentials(caller, authorization) if authorization else caller
 
     def identify_page(self, peer: Peer, headers: Mapping[bytes, bytes], key: bytes | None, is_proxied: bool) -> Caller:
         """Identify a web page. `key` is None unless it is the dashboard."""

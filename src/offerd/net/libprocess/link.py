@@ -53,7 +53,7 @@ class Link(asyncio.Protocol):
         self._owner, self.address, self.outbox = owner, address, Outbox(owner.turn)
         self.waiting: dict[str, tuple[MessageHandler, Request]] = {}  # Messages that wait for the link, by sender.
         self.watchers: tuple[ExitHandler, ...] = ()
-        self.pids: list[str] = []  # The keys of `MessageTransport.targets` that lead here.
+        self.pids: tuple[str, ...] = ()  # The keys of `MessageTransport.targets` that lead here.
         self._transport: asyncio.Transport | None = None
         self._closed = False
         self._account: CallerAccount | None = None

@@ -183,6 +183,8 @@ class MessageTransport(Actor):
 
         def handle(sender: str, body: bytes) -> None:
             link = self.link_to(address_of(sender))
+            if sender not in self.targets:  # `receive` has validated it.
+                self._add_target(link, sender)
             if link.is_open and not link.waiting:
                 handler(sender, body)
                 return
@@ -226,17 +228,19 @@ class MessageTransport(Actor):
         return link
 
     def add_target(self, pid: str) -> tuple[Outbox, bytes]:
-        actor, _, address = validate_pid(pid).rpartition("@")
-        link = self.link_to(address)
+        return self._add_target(self.link_to(address_of(validate_pid(pid))), pid)
+
+    def _add_target(self, link: Link, pid: str) -> tuple[Outbox, bytes]:
         if len(link.pids) >= CACHED_PIDS_PER_LINK:
             self._forget_pids(link)
-        link.pids.append(pid)
-        target = self.targets[pid] = link.outbox, f"POST /{actor}/".encode()
+        link.pids += (pid,)
+        target = self.targets[pid] = link.outbox, b"POST /%b/" % pid.rpartition("@")[0].encode()
         return target
 
     def _forget_pids(self, link: Link) -> None:
-        while link.pids:
-            del self.targets[link.pids.pop()]
+        for pid in link.pids:
+            del self.targets[pid]
+        link.pids = ()
 
     def _opened(self, link: Link) -> None:
         self._failures.pop(link.address, None)
