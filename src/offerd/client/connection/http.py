@@ -6,6 +6,7 @@ import ssl
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import Self
 
 from google.protobuf.message import DecodeError
@@ -75,7 +76,8 @@ class Http:
         self._tls = self._login.tls
         self._idle: dict[ClientConnection, tuple[URL, float]] = {}  # Origin and time of last use, the oldest first.
         self._idle_timer: asyncio.TimerHandle | None = None
-        self._handshakes: dict[URL, asyncio.Event] = {}  # By origin.
+        self._handshakes: dict[URL, asyncio.Task[ClientConnection]] = {}  # The latest for each origin.
+        self._abandoned: set[asyncio.Task[ClientConnection]] = set()  # Handshakes whose callers were cancelled.
         self._fetches = asyncio.Semaphore(MAX_CONNECTIONS)
         self._is_closed = self._has_warned = False
 
@@ -90,6 +92,8 @@ class Http:
         if self._idle_timer:
             self._idle_timer.cancel()
             self._idle_timer = None
+        for handshake in self._abandoned:
+            handshake.cancel()
         while self._idle:
             self._idle.popitem()[0].close()
         await asyncio.sleep(0)  # A transport closes its socket in the next turn.
@@ -182,16 +186,27 @@ class Http:
         if url.scheme != "https":
             return await ClientConnection.dial(url, None)
         if handshake := self._handshakes.get(origin := url.origin()):
-            await handshake.wait()
+            await asyncio.wait([handshake])
             if connection := self._take_idle(origin):
                 return connection
         self._tls = self._tls or ssl.create_default_context()
-        handshake = self._handshakes[origin] = asyncio.Event()
+        handshake = self._handshakes[origin] = asyncio.create_task(ClientConnection.dial(url, self._tls))
+        handshake.add_done_callback(lambda _: self._handshakes.pop(origin, None))
         try:
-            return await ClientConnection.dial(url, self._tls)
-        finally:
-            self._handshakes.pop(origin, None)
-            handshake.set()
+            await asyncio.wait([handshake])
+        except asyncio.CancelledError:
+            # It goes on for the next call. A daemon takes one that is broken off for a refusal of its certificate.
+            self._abandoned.add(handshake)
+            handshake.add_done_callback(partial(self._keep_abandoned, origin))
+            if self._is_closed:
+                handshake.cancel()
+            raise
+        return handshake.result()
+
+    def _keep_abandoned(self, origin: URL, handshake: asyncio.Task[ClientConnection]) -> None:
+        self._abandoned.remove(handshake)
+        if not (handshake.cancelled() or handshake.exception()):
+            self._keep(handshake.result(), origin)
 
     def _take_idle(self, origin: URL) -> ClientConnection | None:
         while connection := next((it for it in reversed(self._idle) if self._idle[it][0] == origin), None):
