@@ -352,3 +352,34 @@ def test_what_a_hold_stops_needing_is_offered_when_it_comes_to_wait_for_another_
     assert not small.offers
     rig.advance(2000)
     assert small.offered == {"cpus": 1}
+
+
+def test_a_request_that_is_seldom_overtaken_does_not_wait_in_line_in_vain_each_time(rig):
+    small, _, large = in_line(rig)
+    closed, other = rig.agent("cpus:2;gpus:1"), rig.subscribe("other", suppressed=True, able=["GPU_RESOURCES"])
+    for _ in range(4):
+        for _ in range(256):
+            rig.allocator.release(other.run(closed, "cpus:2", age=3200))
+        turn_over(rig, small, 1, lambda: large.offers)
+        rig.advance(3500)
+    assert large.offered == {"cpus": 2}
+
+
+def test_work_on_an_agent_that_a_request_cannot_use_does_not_put_it_in_line(rig):
+    _, _, large = in_line(rig)
+    rig.subscribe("db", then=launching("cpus(db):2"))
+    rig.agent("cpus(db):2")
+    assert "gathering" not in large.why()
+
+
+def test_places_that_are_reserved_for_others_make_no_line(rig):
+    small, owner = stream(rig, 2), rig.subscribe("db", suppressed=True)
+    reserved = rig.agent("cpus(db):2")
+    large = asker(rig, role="large")
+    rig.allocator.release(small.run(agent := rig.agent("cpus:1", settle=False), "cpus:1", age=3200))
+    rig.allocator.release(large.run(agent, "cpus:1", age=3200))
+    for _ in range(6):
+        rig.allocator.release(owner.run(reserved, "cpus(db):2", age=3200))
+    large.request(request("cpus:2"))
+    turn_over(rig, small, 1)
+    assert large.why()["gathering"]["agents"] == 1

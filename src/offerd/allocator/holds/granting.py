@@ -304,8 +304,9 @@ class HoldGranter:
         if not self._state.quotas.could_allow(request.client.role, size := request.need * request.at_once):
             return False
         if seconds := self._seconds_in_line(request, winner):
-            holds.put_in_line(holds.make(request), seconds)
-            return True
+            if is_overtaken := self._could_use(request, agent):
+                holds.put_in_line(holds.make(request), seconds)
+            return is_overtaken
         if cut.lacking_to_hold(request):
             # Quota is held only against those who use that same quota.
             scope = self._state.quotas.limiting(request.client.role, size)
@@ -345,6 +346,10 @@ class HoldGranter:
         seconds = PART_OF_RUN_IN_LINE * min(client.role.usual_seconds, winner.role.usual_seconds)
         older = len(self._index.by_size.get((need, need), ()))
         return seconds if state.run_times.ends_within(need, seconds) >= older + SPARE_ENDS else 0.0
+
+    def _could_use(self, request: Request, agent: Agent) -> bool:
+        feasibility = self._stages.feasibility
+        return feasibility.reaches(request, agent) and feasibility.capacity(request, agent) > 0
 
     def _plan_here(self, round: Round, request: Request) -> tuple[dict[Agent, int], HeldAgent | None] | None:
         """Return slots for a hold that begins on the round's agent, and for a single slot also its forecast."""

@@ -64,6 +64,9 @@ class Holds:
         self._schedule(hold)
 
     def place(self, hold: Hold, plan: dict[Agent, int]) -> None:
+        client = hold.request.client
+        if client.line_paused_until == inf:
+            client.line_paused_until = self._time.now + client.role.usual_seconds
         self._index.clear_scope(hold)
         for agent in [it for it in hold.agents if it not in plan]:
             self._assign(hold, agent, 0)
@@ -87,8 +90,8 @@ class Holds:
 
     def give_up(self, hold: Hold) -> None:
         """End a hold that cannot be answered. The next is not made at once, in case it would fail in the same way."""
-        hold.request.retry_at, client = self._time.now + self._interval, hold.request.client
-        client.line_paused_until = self._time.now + client.role.usual_seconds
+        hold.request.retry_at = self._time.now + self._interval
+        hold.request.client.line_paused_until = inf  # Until a run after its next hold with an agent, however late.
         self.drop(hold)
 
     def drop_all(self, requests: Iterable[Request]) -> None:

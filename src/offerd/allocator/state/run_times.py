@@ -65,8 +65,9 @@ class RunTimes:
         client.histories[has_limit].add(ran)
         (role := client.role).histories[has_limit].add(ran)
         role.usual_seconds = role.histories[has_limit].mean * (allocation.time_limit if has_limit else 1.0)
-        self._ended_sizes.append(allocation.size)
-        self._ended_at.append(self._time.now)
+        if allocation.agent.is_uniform and not allocation.lent:  # Any other place may be of no use to a hold in line.
+            self._ended_sizes.append(allocation.size)
+            self._ended_at.append(self._time.now)
 
     def ends_within(self, size: Vector, seconds: float) -> float:
         """Return how many tasks of just this size should end in that time, if tasks go on ending as they have."""
