@@ -120,5 +120,8 @@ class RunTimes:
 def _history(client: Client, time_limit: float) -> tuple[History, float]:
     """Return the history that applies to a task, and the seconds that one unit of it stands for."""
     has_limit = time_limit < inf
-    own = client.histories[has_limit]
-    return own if own.count >= FEW_RUNS else client.role.histories[has_limit], time_limit if has_limit else 1.0
+    if (history := client.histories[has_limit]).count < FEW_RUNS:
+        history = client.role.histories[has_limit]
+    if history.is_deviation_stale:
+        history.update_deviation()
+    return history, time_limit if has_limit else 1.0

@@ -7,11 +7,12 @@ LONGEST_KEPT = 0.999  # Of the longest value, with each new one.
 
 
 class History:
-    __slots__ = ("_variance", "count", "deviation", "longest", "mean")
+    __slots__ = ("_variance", "count", "deviation", "is_deviation_stale", "longest", "mean")
 
     def __init__(self) -> None:
         self.count = 0
         self.mean = self.deviation = self.longest = self._variance = 0.0
+        self.is_deviation_stale = False  # Values are added for every task, and read only while there are holds.
 
     def add(self, value: float) -> None:
         self.count = count = self.count + 1
@@ -19,6 +20,8 @@ class History:
         self.mean += weight * difference
         self._variance = (1 - weight) * (self._variance + weight * difference * difference)
         self.longest = value if value > self.longest else self.longest * LONGEST_KEPT
-        # A few values that happen to agree prove little, so the deviation is then taken to be larger.
-        deviation, least = sqrt(self._variance), self.mean / (4 * count)
-        self.deviation = deviation if deviation > least else least
+        self.is_deviation_stale = True
+
+    def update_deviation(self) -> None:
+        """A few values that happen to agree prove little, so the deviation is then taken to be larger."""
+        self.deviation, self.is_deviation_stale = max(sqrt(self._variance), self.mean / (4 * self.count)), False
