@@ -137,8 +137,8 @@ class Leads:
         for node in answers:
             yield from self._pace()
             shares[node] = dominant(node.granted & LANE << shift if _is_parent(node) else node.granted)[0]
-        level = sum(shares.values()) / sum(node.weight for node in answers)
         widest = LEAD_RANGE * max(answer.share / node.weight for node, answer in answers.items())
+        level = yield from self._level(shares, widest)
         for node in own:
             yield from self._pace()
             answer = answers[node]
@@ -155,6 +155,31 @@ class Leads:
             # It goes on until the lead is gone, since each change of course may leave a machine idle for a while.
             steps = (runs >= 0.5 or node.bias * node.lead > 0) + int(runs / 2)
             self._set_bias(node, copysign(step * min(steps, most_steps), node.lead))
+
+    def _level(self, shares: dict[Node, float], widest: float) -> Steps[float]:
+        """Return the weighted share that these siblings would have if they divided evenly what they contest.
+
+        One that is far above the rest, and whose tasks no hold waits for, has what they cannot get: services, or
+        agents of its own. If it counted, all the rest would seem to lag, and those with holds would go forward.
+        """
+        total, weight, left, waited_for = sum(shares.values()), sum(it.weight for it in shares), len(shares), None
+        for node in sorted(shares, key=lambda it: -shares[it] / it.weight):
+            if left == 2 or shares[node] / node.weight - total / weight <= widest:
+                break
+            if waited_for is None:
+                waited_for = yield from self._waited_for()
+            if not node.mask & waited_for:
+                total, weight, left = total - shares[node], weight - node.weight, left - 1
+        return total / weight
+
+    def _waited_for(self) -> Steps[int]:
+        """Return the clients with a task or an offer that a hold expects to end."""
+        mask = 0
+        for held in [held for it in self._state.holds.all if it.ready_at < inf for held in it.agents.values()]:
+            yield from self._pace()
+            for grant in held.blockers:
+                mask |= grant.client.mask
+        return mask
 
     def _set_bias(self, node: Node, bias: float) -> None:
         if bias != node.bias:
