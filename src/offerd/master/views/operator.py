@@ -1,7 +1,6 @@
 """The answers to the operator API's reads, as parts that can be written in either encoding."""
 
 from collections.abc import Iterable, Mapping
-from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -16,6 +15,7 @@ from offerd.model.access.role_visibility import sees_resources
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.encoding import Format, encode_recurring, encode_resources, to_messages
 from offerd.model.resources.kinds import plain_kind
+from offerd.wire.cache import cached
 from offerd.wire.documents import CachedItems, MessageParts
 from offerd.wire.framing import field, fields
 from offerd.wire.proto import mesos_pb2 as pb
@@ -91,27 +91,31 @@ def get_roles(master: Master) -> MessageParts:
 
 def encode_agent(agent: AgentListing) -> bytes:
     if agent.encoded is None:
-        agent.encoded = views.ListedAgent(
+        own = views.ListedAgent(
             agent_info=agent.encoded_info,
-            active=agent.active,
-            deactivated=agent.deactivated,
             drain_info=agent.drain,
             estimated_drain_start_time=_time(agent.drain_started_at),
-            version=agent.version,
             pid=agent.pid,
             registered_time=_time(agent.registered_at),
             reregistered_time=_time(agent.reregistered_at),
-            capabilities=_capabilities(agent.capabilities),
             total_resources=encode_recurring(agent.total, None, _BOTH),
             allocated_resources=_allocated(agent.used),
-            offered_resources=_allocated(agent.offered),
-        ).SerializeToString()
+            offered_resources=_allocated(agent.offered) or None,
+        )
+        common = _common_part((agent.version, agent.capabilities, agent.active, agent.deactivated))
+        agent.encoded = own.SerializeToString() + common
     return agent.encoded
 
 
-@cache  # Agents have few distinct sets of capabilities.
-def _capabilities(capabilities: frozenset[Any]) -> list[bytes]:
-    return [pb.AgentInfo.Capability(type=it).SerializeToString() for it in sorted(capabilities)]
+def _encode_common_part(key: tuple[str, frozenset[Any], bool, bool]) -> bytes:
+    """Encode the fields of a listed agent that many agents have in common."""
+    version, capabilities, active, deactivated = key
+    listed = [pb.AgentInfo.Capability(type=it).SerializeToString() for it in sorted(capabilities)]
+    common = views.ListedAgent(version=version, capabilities=listed, active=active, deactivated=deactivated)
+    return common.SerializeToString()
+
+
+_common_part = cached(_encode_common_part, size=lambda key: len(key[0]))
 
 
 def encode_framework(framework: FrameworkListing) -> bytes:

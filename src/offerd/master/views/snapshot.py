@@ -133,7 +133,8 @@ def take_raw_snapshot(master: Master) -> Steps[Snapshot]:
     _refresh(master, stale)
     stale.clear()
     frameworks = {it: list_framework(it) for it in (*master.frameworks.values(), *master.completed_frameworks.values())}
-    master.backlog.begin(filling := _list_work(master, frameworks))  # The job must end even if the reader leaves.
+    next(filling := _list_work(master, frameworks))
+    master.backlog.add(filling)  # The job must end even if the reader leaves.
     return Snapshot(
         agents=list(map(_listing, master.agents.values())),
         recovered_agents=list(filter(None, map(master.registry.agents.encoded.get, master.agents.recovered))),
@@ -159,11 +160,13 @@ def _list_work(master: Master, frameworks: dict[Framework, FrameworkListing]) ->
         lists.append((list(framework.unreachable_tasks.values()), listing.unreachable_tasks))
     earlier = master.earlier_listings[id(lists)] = {}
     try:
+        yield
         while lists:
             tasks, listings = lists.pop()
             for batch in light_batches(tasks):
                 # The time goes to waiting for memory, and in a loop as short as this one the waits overlap.
-                listings += map(earlier.get, batch, [task.listing for task in batch])
+                present = [task.listing for task in batch]
+                listings += map(earlier.get, batch, present) if earlier else present
                 yield
     finally:
         del master.earlier_listings[id(lists)]

@@ -47,8 +47,8 @@ def encode_recurring(resources: Resources, role: str | None, form: Format) -> li
     """Like `encode_resources`, for what is encoded again and again: a declined offer, or the total of many agents."""
     if resources.encoded is None or resources.encoded[0] is not form:
         resources.encoded = form, encode_resources(resources, None, form)
-    allocation = allocation_field(role)
-    return [entry + allocation for entry in resources.encoded[1]]
+    entries, allocation = resources.encoded[1], allocation_field(role)
+    return [entry + allocation for entry in entries] if allocation else entries.copy()
 
 
 def to_messages(resources: Resources, role: str | None = None, form: Format = Format.STACK) -> list[pb.Resource]:
