@@ -160,6 +160,31 @@ def tls(request, tmp_path_factory):
     return load_tls(load_flags(MasterFlags, ["--work_dir=unused", f"--security_dir={folder}/masters/{HOST}"], {}))
 
 
+def test_the_loop_gets_only_sockets_that_it_closes_once(tls):
+    """uvloop closes any other type twice, and in between a thread may have opened a file with the same descriptor."""
+    given = []
+
+    class Loop(uvloop.Loop):
+        def connect_accepted_socket(self, factory, sock, **options):
+            given.append(("accepted", isinstance(sock, socket.socket)))
+            return super().connect_accepted_socket(factory, sock, **options)
+
+        def create_connection(self, *arguments, **options):
+            given.append(("dialled", isinstance(options["sock"], socket.socket)))
+            return super().create_connection(*arguments, **options)
+
+    async def main():
+        server = Server(tls)
+        with contextlib.closing(Listener(server.listener, tls, server.limits, server.new_handler)):
+            await authentication(server)
+        for link in list(server.transport.links.values()):
+            link.abort("")
+
+    with asyncio.Runner(loop_factory=Loop) as runner:
+        runner.run(main())
+    assert set(given) == {("accepted", True), ("dialled", True)}
+
+
 def is_ours(garbage):
     module = garbage.f_globals["__name__"] if isinstance(garbage, types.FrameType) else type(garbage).__module__
     return module.startswith("offerd.net")

@@ -13,6 +13,7 @@ import structlog
 from offerd.net.accounts import CallerAccount
 from offerd.net.http import Request
 from offerd.net.limits import ServerLimits
+from offerd.net.sockets import TcpSocket
 from offerd.net.tls import Tls
 from offerd.net.turn import Outbox, Turn
 
@@ -111,10 +112,10 @@ class Link(asyncio.Protocol):
             self._owner.limits.links.release(self._account, self)
         self._owner.on_lost(self, failure)
 
-    async def _dial(self) -> Any:
+    async def _dial(self) -> socket.socket:
         """Connect from the address in this daemon's pid if possible, since the peer checks that the two match."""
         (host, _, port), own_ip = self.address.rpartition(":"), self._owner.ip
-        link: Any = socket.SocketType(socket.AF_INET, _STREAM)  # `socket.socket` costs double.
+        link = TcpSocket(socket.AF_INET, _STREAM, 0)
         try:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, SYN_RETRIES)
             self._owner.limits.keep_alive(link)

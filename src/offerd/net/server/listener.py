@@ -18,6 +18,7 @@ from offerd.net.http import Answer, Handler, HttpError, Request, Response
 from offerd.net.limits import ServerLimits
 from offerd.net.server.bodies import frame
 from offerd.net.server.connection import Connection
+from offerd.net.sockets import TcpSocket
 from offerd.net.tls import Tls
 
 BACKLOG = 8192  # After a restart every agent connects at once.
@@ -66,7 +67,7 @@ class Listener:
 
     def _on_caller(self) -> None:
         for _ in range(TLS_ACCEPTS_PER_TURN if self._tls else ACCEPTS_PER_TURN):
-            try:  # `accept` makes a `socket.socket`, which costs several times what the type beneath it does.
+            try:  # `accept` would make a plain `socket.socket`.
                 descriptor, address = self._port._accept()  # type: ignore[attr-defined]
             except (BlockingIOError, ConnectionAbortedError):
                 return
@@ -74,7 +75,7 @@ class Listener:
                 self._loop.remove_reader(self._port)
                 self._loop.call_later(PAUSE_SECONDS, self._listen)
                 return
-            caller: Any = socket.SocketType(socket.AF_INET, socket.SOCK_STREAM, 0, descriptor)
+            caller = TcpSocket(socket.AF_INET, socket.SOCK_STREAM, 0, descriptor)
             ip, uid = address[0], owner_of_socket(address, self._only_address or caller.getsockname())
             connection = Connection(self._new_handler(), self._limits, ip, uid)
             if connection.admit():
