@@ -20,6 +20,7 @@ def watched(tmp_path_factory):
     }
     try:
         master = cluster.start_secure_master(ADMIN, GUEST, acls=acls, log_format="json", jobs=True)
+        master.get("/offerd/jobs")  # The first call starts the jobs framework, which has metrics too.
         agent = cluster.add_agent(f"{RESOURCES};licences:7")
         assert master.set_quota(ODD_ROLE, limits={"cpus": 3}) == 200
         assert master.set_quota("prod", guarantees={"cpus": 1}) == 200
