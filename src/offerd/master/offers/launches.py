@@ -13,7 +13,13 @@ from offerd.master.validation.authorization import authorize_task, may_run_as_ro
 from offerd.master.validation.claims import SMALL_BYTES, check_together, large_claim
 from offerd.master.validation.executors import group_executors, task_executors
 from offerd.master.validation.operations import AcceptContext, InvalidOffersError, shorten_error
-from offerd.master.validation.tasks import check_grouped_task, check_lone_task, check_task, shares_cgroups
+from offerd.master.validation.tasks import (
+    check_for_older_agent,
+    check_grouped_task,
+    check_lone_task,
+    check_task,
+    shares_cgroups,
+)
 from offerd.model.access.redaction import shown_containers, shown_health_checks
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
 from offerd.model.resources.algebra import Resources, ShortfallError
@@ -116,6 +122,8 @@ class Launcher(AcceptContext):
                 f"A task group may have at most {MAX_GROUP_TASKS} tasks, and a copy of its `ExecutorInfo` for each "
                 f"task at most {MAX_GROUP_EXECUTOR_BYTES} bytes together; split it"
             )
+        if not self.agent.offerd_version:
+            check_for_older_agent(b"", spec.encoded, self.agent)
         members, sharing = [], set()
         for task in tasks:
             claim = yield from self._check_member(task, spec)

@@ -62,7 +62,7 @@ def check_task(task: views.TaskInfo, context: AcceptContext, asked: list[bytes],
     if environment := task.command.environment:
         _environments[environment]
     if not agent.offerd_version:
-        _check_for_older_agent(environment, task.executor, agent)
+        check_for_older_agent(environment, task.executor, agent)
     if has("container"):
         _containers[task.container]
     if task.limits:
@@ -93,7 +93,7 @@ def shares_cgroups(container: bytes) -> bool:
     return declared_cgroup_sharing(pb.ContainerInfo.FromString(container)) is not False
 
 
-def _check_for_older_agent(environment: bytes, executor: bytes, agent: Agent) -> None:
+def check_for_older_agent(environment: bytes, executor: bytes, agent: Agent) -> None:
     """An agent of Mesos or of offerd 0.1.0 would ignore these variables, and run the command in an empty sandbox."""
     if name := _task_variables[environment] or (executor and _executor_variables[executor]):
         raise InvalidError(
