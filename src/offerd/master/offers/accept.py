@@ -56,7 +56,7 @@ def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accep
         forget_offer(master, offer)
     framework.offer_counts["accepted"] += len(offers)
     agent, acceptance = offers[0].agent.owner, master.allocator.accept(offers)
-    launcher = Launcher(master, framework, agent, offers[0].role, acceptance)
+    launcher = Launcher(master, framework, agent, acceptance.client.role.name, acceptance)
     steps, stream, returned_at = _operate(launcher, call), framework.stream, agent.reregistered_at
     unsent, waits = master.mailer.backlog(agent.pid), repeat(WAIT_SECONDS, MAX_WAITS)
     while master.backlog.take_slice(steps):
@@ -120,7 +120,7 @@ def _usable_offers(master: Master, framework: Framework, offer_ids: list[bytes])
         offer = master.offers.get(offer_id)
         if offer is None:
             raise InvalidError(f"Offer {ids.text(offer_id)} is no longer valid: it was answered or rescinded")
-        if offer.framework is not framework.account:
+        if offer.client.framework is not framework.account:
             raise InvalidError(f"Offer {ids.text(offer_id)} was made to another framework")
         if offers and offer.role != offers[0].role:
             raise InvalidError("Aggregated offers must be allocated to the same role")

@@ -26,7 +26,7 @@ from offerd.model.resources.algebra import Resources, ShortfallError
 from offerd.model.slots.series import MAX_SERIES_TASKS, can_pass_on
 from offerd.wire import ids
 from offerd.wire.cache import BoundedCache
-from offerd.wire.framing import writer
+from offerd.wire.framing import field, fields, writer
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
@@ -40,6 +40,12 @@ MAX_GROUP_TASKS = 10_000  # A group's tasks are all added in one step.
 MAX_GROUP_EXECUTOR_BYTES = 32 << 20  # The agent is sent a copy of the executor in each task.
 
 _Status = pb.TaskStatus
+_NAME, _STAGING = pb.Task.NAME_FIELD_NUMBER, views.Task(state=pb.TASK_STAGING).SerializeToString()
+_task_details = writer(
+    pb.Task,
+    *("task_id", "framework_id", "executor_id", "agent_id", "labels", "discovery", "container", "user"),
+    *("health_check", "kill_policy", "max_completion_time"),
+)
 _run_task = writer(internal.RunTaskMessage, "framework", "task", "resource_version_uuids")
 
 
@@ -197,27 +203,28 @@ class Launcher(AcceptContext):
         return InvalidError(f"Total resources {wanted} required by {what} is more than available {available}")
 
     def _new_task(self, info: views.TaskInfo, claim: Claim, spec: ExecutorSpec | None) -> Task:
-        task_id, executor_id, user = info.task_id, spec.id if spec else b"", info.command.user or (spec and spec.user)
+        task_id, executor_id = info.task_id, spec.id if spec else b""
+        user = info.command.user or (spec and spec.user) or b""
         if self.acceptance.time_limit < inf:
             lower_time_limit(info, self.acceptance.time_limit)
-        record = views.Task(
-            name=info.name,
-            task_id=task_id,
-            framework_id=self.framework.id,
-            executor_id=executor_id or None,
-            agent_id=self.agent.id,
-            state=pb.TASK_STAGING,
-            resources=claim.encoded,
-            labels=info.labels or None,
-            discovery=info.discovery or None,
-            container=shown_containers[container] if (container := info.container) else None,
-            user=user,
-            health_check=shown_health_checks[probe] if (probe := info.health_check) else None,
-            kill_policy=info.kill_policy or None,
-            limits=info.limits or None,
-            max_completion_time=info.max_completion_time or None,
+        container, probe = info.container, info.health_check
+        details = _task_details(
+            task_id,
+            self.framework.id,
+            executor_id,
+            self.agent.id,
+            info.labels,
+            info.discovery,
+            container and shown_containers[container],
+            user,
+            probe and shown_health_checks[probe],
+            info.kill_policy,
+            info.max_completion_time,
         )
-        listing = TaskListing(record.SerializeToString(), interned_users[user] if user else b"")
+        encoded = field(_NAME, info.name) + _STAGING + claim.listed + details
+        if limits := info.limits:
+            encoded += fields(pb.Task.LIMITS_FIELD_NUMBER, limits[:])
+        listing = TaskListing(encoded, user and interned_users[user])
         return Task(task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, status_count=0)
 
     def _add(self, task: Task, claim: Claim, time_limit: float) -> None:

@@ -31,7 +31,9 @@ class AllocatorListener:
             agent.offer_fields = agent.offer_fields or _offer_fields(master, agent)
             offer.owner = ids.encode(f"{self._id_prefix}{offer.serial}")
             master.offers[offer.owner] = offer
-            encoded.append(encode_offer(offer, offer.role if names_roles else None, framework.resource_format))
+            encoded.append(
+                encode_offer(offer, offer.client.role.name if names_roles else None, framework.resource_format)
+            )
         framework.offer_counts["sent"] += len(offers)
         framework.send(events.offers(encoded))
 

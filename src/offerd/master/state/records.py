@@ -78,6 +78,7 @@ class Claim(msgspec.Struct, gc=False):
 
     resources: Resources
     encoded: tuple[bytes, ...]  # Entry for entry, with the role and in the format that agents expect.
+    listed: bytes  # The same, as the `resources` of a `Task`.
     is_plain: bool  # It has nothing that is revocable or used whole, so nothing in it can conflict.
 
 

@@ -10,12 +10,14 @@ from offerd.model.resources.decoding import Entry, decode_entry, from_entries
 from offerd.model.resources.encoding import allocation_field, encode_entry
 from offerd.model.resources.operations import check_unique_volumes
 from offerd.wire.cache import cached, total_length
+from offerd.wire.framing import field, fields
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps
 
 SMALL_BYTES = 8 << 10
 MAX_TASK_RESOURCES = 10_000  # A task is listed in one step.
 
+_RESOURCES = pb.Task.RESOURCES_FIELD_NUMBER
 _PORTS = pb.Resource(name="ports").SerializePartialToString()
 
 
@@ -23,11 +25,11 @@ def claim_of(role: str, encoded: Sequence[bytes]) -> Claim:
     """Tasks of one size often differ in their ports. If those come last, as is usual, they are not part of the key."""
     if not (encoded and encoded[-1].startswith(_PORTS)):
         return _claim((role, *encoded))
-    size, (ports, listed) = _claim((role, *encoded[:-1])), _part(role, encoded[-1])
+    size, (ports, data) = _claim((role, *encoded[:-1])), _part(role, encoded[-1])
     resources, is_plain = size.resources + _alone(encoded[-1]), size.is_plain and not ports.kind.revocable
     if not is_plain:
         _check_whole(resources)
-    return Claim(resources, (*size.encoded, listed), is_plain)
+    return Claim(resources, (*size.encoded, data), size.listed + field(_RESOURCES, data), is_plain)
 
 
 def large_claim(role: str, encoded: Sequence[bytes]) -> Steps[Claim]:
@@ -72,7 +74,7 @@ def _claim_from(parts: list[tuple[Entry, bytes]]) -> Claim:
     resources = from_entries(entries)
     if not is_plain:
         _check_whole(resources)
-    return Claim(resources, tuple(encoded), is_plain)
+    return Claim(resources, tuple(encoded), fields(_RESOURCES, encoded), is_plain)
 
 
 def _part(role: str, asked: bytes) -> tuple[Entry, bytes]:

@@ -71,9 +71,10 @@ def check_task(task: views.TaskInfo, context: AcceptContext, asked: list[bytes],
 
 
 def check_lone_task(task: views.TaskInfo) -> None:
-    if task.HasField("executor") == task.HasField("command"):
+    has = task.HasField
+    if has("executor") == has("command"):
         raise InvalidError("Task should have at least one (but not both) of CommandInfo or ExecutorInfo present")
-    if task.HasField("container") and not shares_cgroups(task.container):
+    if has("container") and not shares_cgroups(task.container):
         raise InvalidError("Only tasks in a task group may have 'share_cgroups' set to 'false'")
 
 

@@ -63,9 +63,7 @@ class RequestReader:
         self._is_large_report = False  # An admitted agent's large report is arriving.
         self._fields: list[bytes] = []  # The name, as it is spelled, and then the value of each header that has come.
         self._usual_fields: list[bytes] | None = None  # With these, the next line stays valid.
-        self._length_at = (
-            -1
-        )  # Where the usual fields have the Content-Length's value. `_headers` may have an older one.
+        self._length_at = -1  # Where the usual fields have the length's value. `_headers` may have an older one.
         self._headers, self._is_message, self._discards_answers = _NO_HEADERS, False, False
         self._stream: asyncio.StreamReader | None = None  # The body of the last request that this connection takes.
         self._parser: httptools.HttpRequestParser | None = None  # The parser refers back to this object.
