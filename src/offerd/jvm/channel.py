@@ -51,8 +51,10 @@ class Channel:
     async def __aenter__(self) -> Self:
         loop = asyncio.get_running_loop()
         self._reader, self._writer = asyncio.StreamReader(), _Writer()
-        await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(self._reader), os.fdopen(INPUT_FD, "rb"))
-        self._pipe, _ = await loop.connect_write_pipe(lambda: self._writer, os.fdopen(OUTPUT_FD, "wb"))
+        # uvloop closes the descriptors. A second close could hit a file that a thread has just opened.
+        incoming, outgoing = os.fdopen(INPUT_FD, "rb", closefd=False), os.fdopen(OUTPUT_FD, "wb", closefd=False)
+        await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(self._reader), incoming)
+        self._pipe, _ = await loop.connect_write_pipe(lambda: self._writer, outgoing)
         return self
 
     async def __aexit__(self, *_: object) -> None:
