@@ -21,8 +21,8 @@ from offerd.master.state.records import Agent
 from offerd.master.views.operator import publish_agent_added
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.wire.errors import WireError
+from offerd.wire.framing import writer
 from offerd.wire.proto import internal_pb2 as internal
-from offerd.wire.proto import views_pb2 as views
 from offerd.wire.splitting import Buffer
 from offerd.wire.steps import Job
 
@@ -34,6 +34,7 @@ POLL_SECONDS = 0.002
 MAX_REASON_CHARACTERS = 1000  # An error may quote a long value.
 
 _REGISTERED = internal.SlaveRegisteredMessage.DESCRIPTOR.full_name
+_registered = writer(internal.SlaveRegisteredMessage, "slave_id", "connection")
 
 log = structlog.get_logger()
 
@@ -233,5 +234,4 @@ def update_agent(master: Master, agent: Agent, report: AgentReport) -> None:
 
 
 def _send_registered(master: Master, agent: Agent) -> None:
-    answer = views.SlaveRegisteredMessage(slave_id=agent.id, connection=master.pinger.connection)
-    master.mailer.send(agent.pid, _REGISTERED, answer.SerializeToString())
+    master.mailer.send(agent.pid, _REGISTERED, _registered(agent.id, master.pinger.connection))

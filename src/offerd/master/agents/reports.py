@@ -147,6 +147,7 @@ def _read_large_task(report: AgentReport, unchecked: Buffer) -> Steps[None]:
 def _add_batch(report: AgentReport, tasks: Iterable[tuple[bytes, Values]], large: _InRole | None = None) -> None:
     """Add checked tasks to the report, each given with its fields. A large task comes alone, and with its claim."""
     groups: list[AlikeTasks] = []
+    likenesses: list[object] = []  # Of each group. They hold dictionaries, so they cannot be keys.
     last_likeness = None
     for encoded, values in tasks:
         (
@@ -166,11 +167,13 @@ def _add_batch(report: AgentReport, tasks: Iterable[tuple[bytes, Values]], large
         ended_at = times[-1] if state in TERMINAL_TASK_STATES and times else inf
         likeness = framework_id, executor_id, role, claim.resources.scalars, state, update_state, time_limit, ended_at
         if likeness != last_likeness:
-            _listed_framework(report, framework_id)  # This raises if there is none.
-            last_likeness, seconds = likeness, read_time_limit(time_limit) if time_limit else inf
-            alike = AlikeTasks(framework_id, executor_id, role, claim.resources, state, update_state, seconds, ended_at)
-            groups.append(alike)
-        listing = TaskListing(encoded, interned_users[user])
+            if likeness not in likenesses:
+                _listed_framework(report, framework_id)  # This raises if there is none.
+                size, seconds = claim.resources, read_time_limit(time_limit) if time_limit else inf
+                groups.append(AlikeTasks(framework_id, executor_id, role, size, state, update_state, seconds, ended_at))
+                likenesses.append(likeness)
+            alike, last_likeness = groups[likenesses.index(likeness)], likeness
+        listing = TaskListing(encoded, user and interned_users[user])
         alike.members[key] = ReportedTask(listing, uuid, claim, times[0] if times else inf)
         report.tasks[key] = alike
     report.batches.append(groups)

@@ -29,13 +29,14 @@ from offerd.master.tasks.statuses import master_status, send_task_status, status
 from offerd.master.tasks.time_limits import resume_time_limit
 from offerd.master.views.operator import publish_agent_added
 from offerd.model.tasks import TERMINAL_TASK_STATES
+from offerd.wire.framing import writer
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto import views_pb2 as views
 from offerd.wire.splitting import Buffer
 from offerd.wire.steps import Job
 
 _REREGISTERED = internal.SlaveReregisteredMessage.DESCRIPTOR.full_name
+_reregistered = writer(internal.SlaveReregisteredMessage, "slave_id", "connection")
 
 log = structlog.get_logger()
 
@@ -95,10 +96,11 @@ def _finish_reregistration(master: Master, report: AgentReport) -> Job:
     agent = kept_record or registration.add_agent(master, report, is_active=False)
     master.agents.advance(agent_id, AgentChange.REREGISTRATION_STORED)
     agent.reregistered_at = master.clock.time()
-    answer = views.SlaveReregisteredMessage(slave_id=agent_id, connection=master.pinger.connection)
-    for questions in _tasks_to_reconcile(master, agent, report):
-        answer.reconciliations.append(questions.SerializeToString())
-    master.mailer.send(agent.pid, _REREGISTERED, answer.SerializeToString())
+    answer = _reregistered(agent_id, master.pinger.connection)
+    if agent.tasks:
+        questions = _tasks_to_reconcile(master, agent, report)
+        answer += internal.SlaveReregisteredMessage(reconciliations=questions).SerializePartialToString()
+    master.mailer.send(agent.pid, _REREGISTERED, answer)
 
     def announce(tasks: list[Task]) -> None:
         # The framework was told that these are lost or unreachable, so correct that. Two cases need nothing: this
@@ -158,8 +160,8 @@ def _apply_report(master: Master, agent: Agent, report: AgentReport, on_new: Cal
     remaining = _shut_down_removed(master, agent, report.frameworks)
     if agent.tasks or agent.executors:
         _forget_unreported(master, agent, report)
-    for key in agent.tasks.keys() & report.tasks.keys():  # Such a task must not be added again if it ends meanwhile.
-        del report.tasks[key].members[key]
+        for key in agent.tasks.keys() & report.tasks.keys():  # If one ends meanwhile, it must not be added again.
+            del report.tasks[key].members[key]
     _restore_pending_operations(master, agent)
     yield from _add_frameworks(master, agent, report)
     if report.executors:
@@ -202,7 +204,7 @@ def _add_frameworks(master: Master, agent: Agent, report: AgentReport) -> Job:
     for framework_id, info in report.frameworks.items():
         if (framework := master.frameworks.get(framework_id)) and not framework.recovered:
             tell_agent_of(master, agent, framework, known=info)
-        elif not master.is_removed(framework_id):
+        elif framework or not master.is_removed(framework_id):
             recover_framework(master, framework, info)
         if report.frameworks_need_steps:
             yield None

@@ -28,7 +28,7 @@ class ReportedTask(msgspec.Struct, gc=False):
 
 
 class AlikeTasks(msgspec.Struct, gc=False):
-    """Neighbours in a report that have all this in common, so that they can be accounted for together."""
+    """Tasks in a batch of a report that have all this in common, so that they can be accounted for together."""
 
     framework_id: bytes
     executor_id: bytes
