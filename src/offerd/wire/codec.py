@@ -19,7 +19,6 @@ from offerd.wire.text import mend_in_steps, mend_text
 M = TypeVar("M", bound=Message)
 
 MAX_LISTED = 50_000
-MAX_LAYOUT_BYTES = 640  # A larger message, such as an ACCEPT of several tasks, seldom has the layout of another.
 STEP_BYTES = 32 << 10  # A body of this size is checked in one step, which takes some milliseconds at worst.
 
 _valid_layouts: defaultdict[type[Message], LayoutCache[bool]] = defaultdict(LayoutCache)
@@ -100,7 +99,7 @@ def check(kind: type[Message], data: bytes, is_counted: bool = False) -> bytes:
     except DecodeError as error:
         raise WireError(f"Failed to parse protobuf as {kind.DESCRIPTOR.full_name}: {error}") from None
     message.DiscardUnknownFields()
-    if (checked := _complete(message)) == data and len(data) <= MAX_LAYOUT_BYTES and valid.wants(checked):
+    if (checked := _complete(message)) == data and valid.wants(checked):
         valid.add(MessageLayout(kind.DESCRIPTOR, checked), True)
     return checked
 

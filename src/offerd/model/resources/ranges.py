@@ -39,7 +39,8 @@ class Ranges(msgspec.Struct, frozen=True, gc=False):
     @property
     def size(self) -> int:
         """The count of numbers, which can be more than `len` may return."""
-        return sum(self.edges[1::2]) - sum(self.edges[::2])
+        edges = self.edges
+        return edges[1] - edges[0] if len(edges) == 2 else sum(edges[1::2]) - sum(edges[::2])
 
     def lowest(self, count: int) -> "Ranges":
         """The first `count` numbers, or all if there are fewer."""

@@ -1099,58 +1099,6 @@ class ReregisterSlaveMessage(_message.Message):
 Global___ReregisterSlaveMessage: _TypeAlias = ReregisterSlaveMessage  # noqa: Y015
 
 @_typing.final
-class SlaveRegisteredMessage(_message.Message):
-    """mesos.internal.SlaveRegisteredMessage"""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SLAVE_ID_FIELD_NUMBER: _builtins.int
-    CONNECTION_FIELD_NUMBER: _builtins.int
-    slave_id: _builtins.bytes
-    connection: _builtins.bytes
-    def __init__(
-        self,
-        *,
-        slave_id: _builtins.bytes | None = ...,
-        connection: _builtins.bytes | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "slave_id", b"slave_id"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "slave_id", b"slave_id"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___SlaveRegisteredMessage: _TypeAlias = SlaveRegisteredMessage  # noqa: Y015
-
-@_typing.final
-class SlaveReregisteredMessage(_message.Message):
-    """mesos.internal.SlaveReregisteredMessage"""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SLAVE_ID_FIELD_NUMBER: _builtins.int
-    RECONCILIATIONS_FIELD_NUMBER: _builtins.int
-    CONNECTION_FIELD_NUMBER: _builtins.int
-    slave_id: _builtins.bytes
-    connection: _builtins.bytes
-    @_builtins.property
-    def reconciliations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
-    def __init__(
-        self,
-        *,
-        slave_id: _builtins.bytes | None = ...,
-        reconciliations: _abc.Iterable[_builtins.bytes] | None = ...,
-        connection: _builtins.bytes | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "slave_id", b"slave_id"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "reconciliations", b"reconciliations", "slave_id", b"slave_id"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___SlaveReregisteredMessage: _TypeAlias = SlaveReregisteredMessage  # noqa: Y015
-
-@_typing.final
 class RegisterSlaveMessage(_message.Message):
     """mesos.internal.RegisterSlaveMessage"""
 
