@@ -40,6 +40,14 @@ def test_shares_in_a_tree_under_churn(simulate, offers):
     assert result["roles"]["b"]["share"] == approx(0.5, abs=0.02)
 
 
+def test_size_changes_no_share_beside_a_role_that_is_far_ahead_on_agents_of_its_own(simulate):
+    agents = [{"count": 30, "resources": "cpus:4"}, {"name": "own", "resources": "cpus(db):600"}]
+    busy = {"tasks": 3000, "duration": {"exponential": 100}}
+    workloads = hungry("db", cpus=4), work("large", cpus=4, start=1, **busy), work("small", **busy)
+    _, large, small = column(simulate(toml(agents, *workloads, until=3000)), "share")
+    assert large == approx(small, rel=0.15)
+
+
 def test_many_roles_in_a_tree_keep_their_shares(simulate):
     roles = [*(f"a/{number}" for number in range(20)), "b/1", "b/2"]
     busy = [work(role, tasks=2000, duration={"uniform": [5, 15]}) for role in roles]
