@@ -28,6 +28,10 @@ def labels(size):
     return {"labels": [{"key": "k", "value": "v" * size}]}
 
 
+def ports(first, last):
+    return {"name": "ports", "type": "RANGES", "ranges": {"range": [{"begin": first, "end": last}]}}
+
+
 @pytest.fixture
 def core():
     return Core()
@@ -57,6 +61,25 @@ def until_half_adopted(agent):
 @pytest.fixture
 def small_slices(monkeypatch):
     monkeypatch.setattr("offerd.master.backlog.STEPS_PER_TURN", 2)
+
+
+def test_tasks_of_mixed_sizes_and_ports_each_get_their_own_allocation(core, scheduler):
+    agent = Agent(core)
+    agent.resources = [scalar("cpus", 100), ports(1, 100)]
+    for number in range(1, 71):
+        resources = [scalar("cpus", 1 if number % 2 else 0.5), *[ports(number, number)] * (number % 3 == 0)]
+        agent.runs(scheduler.info, str(number), resources=[it | {"allocation_info": {"role": "*"}} for it in resources])
+    before, after = (pb.Task.FromString(agent.tasks[it].SerializeToString()) for it in "12")
+    before.state = after.state = pb.TASK_FINISHED
+    agent.returns(tasks=[before, *agent.tasks.values(), after])  # The live task counts, wherever its ended twin is.
+
+    record = core.master.agents[agent.key]
+    held = {ids.text(it.id): str(it.allocation.resources) for it in record.tasks.values()}
+    assert held == {
+        str(it): f"cpus:{1 if it % 2 else 0.5}" + f"; ports:[{it}-{it}]" * (it % 3 == 0) for it in range(1, 71)
+    }
+    assert record.account.used_by_role()["*"].quantities["cpus"] == 52_500
+    assert {it.meter.count for it in record.tasks.values()} == {35}
 
 
 def test_every_part_of_a_report_may_be_large(core):

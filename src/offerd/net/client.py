@@ -3,16 +3,20 @@
 A client library such as aiohttp takes longer to import than all the rest of `offerd ps` takes to run.
 """
 
+from __future__ import annotations
+
 import asyncio
 import os
 import socket
 import ssl
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import httptools
-from yarl import URL
+
+if TYPE_CHECKING:  # A master imports this module, and starts faster without yarl.
+    from yarl import URL
 
 CONNECT_SECONDS = 5
 READ_BYTES = 256 << 10

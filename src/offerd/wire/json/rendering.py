@@ -40,8 +40,7 @@ class Renderer:
         shallow = shallow_class(descriptor)
         self._parse = shallow.FromString
         # Holding these keys also saves protobuf from making and freeing an object for each field that it lists.
-        keys = shallow.DESCRIPTOR.fields_by_number
-        self._fields = {keys[field.number]: (field.name, _converter(field)) for field in descriptor.fields}
+        self._fields: dict[Any, tuple[str, Convert | None]] = {}
         # Mesos writes an unset field if the schema gives it a default.
         self._defaults = {
             field.name: _default(field)
@@ -55,7 +54,10 @@ class Renderer:
     def members(self, data: bytes) -> dict[str, Any]:
         members, fields = self._defaults.copy(), self._fields
         for field, value in self._parse(data).ListFields():
-            name, convert = fields[field]
+            try:
+                name, convert = fields[field]
+            except KeyError:
+                name, convert = self._add_field(field)
             members[name] = convert(value) if convert else value
         return members
 
@@ -66,7 +68,7 @@ class Renderer:
             return
         members, large = self._defaults.copy(), {}
         for field, value in self._parse(data).ListFields():
-            name, convert = self._fields[field]
+            name, convert = self._fields.get(field) or self._add_field(field)
             if (declared := self._descriptor.fields_by_name[name]).message_type:
                 large[name] = _member_pieces(declared, value)
             else:
@@ -75,6 +77,12 @@ class Renderer:
 
     def list_pieces(self, items: Iterable[bytes]) -> Pieces:
         return json_list(self.render(item) if len(item) <= PIECE_BYTES else self.pieces(item) for item in items)
+
+    def _add_field(self, field: Any) -> tuple[str, Convert | None]:
+        """A field is prepared when it is first seen, since a response's type leads to some two hundred others."""
+        declared = self._descriptor.fields_by_number[field.number]
+        self._fields[field] = declared.name, _converter(declared)
+        return self._fields[field]
 
 
 def _member_pieces(declared: Any, value: Any) -> Pieces:
@@ -141,8 +149,6 @@ def _converter(field: Any) -> Convert | None:
 
 def _item_converter(field: Any) -> Convert | None:
     if (inner := field.message_type) is not None:
-        if inner is field.containing_type:  # The type holds itself, and its renderer is still being made.
-            return lambda data: renderer(inner).fragments[data]
         return renderer(inner).members if _is_one_off(inner) else renderer(inner).fragments.__getitem__
     if field.enum_type:
         return {value.number: value.name for value in field.enum_type.values}.get

@@ -8,7 +8,6 @@ from functools import partial
 
 import msgspec
 from google.protobuf.message import DecodeError
-from yarl import URL
 
 from offerd.net.client import CONNECT_SECONDS, BrokenConnectionError, ClientConnection, ClientResponse
 from offerd.net.http import HttpError
@@ -47,6 +46,8 @@ class AgentClient:
     @contextlib.asynccontextmanager
     async def open(self, path: str, call: bytes | None = None, /, **query: str) -> AsyncIterator[ClientResponse]:
         """Send a request. Any status but 200 raises an `HttpError` that is fit to pass on to the viewer."""
+        from yarl import URL  # Imported here, so that a master starts faster.
+
         url, headers = URL(f"http://{self._address}{path}").with_query(query), {**self._headers, **_PROTOBUF}
         try:
             with contextlib.closing(await self._connect()) as connection, contextlib.ExitStack() as cleanup:
