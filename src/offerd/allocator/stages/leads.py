@@ -7,9 +7,10 @@ one answer, until the lead is gone. A lag moves it forward.
 
 Siblings are compared if they wait for the same resource most. A lead grows only while the difference is within a few of
 the largest answers, or while holds show that it is contested. Other differences do not come from rounding.
+Siblings that are far away, and that holds do not link to it, are left out of the comparison.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
@@ -30,6 +31,7 @@ from offerd.allocator.state.structures.vectors import LANE, Vector
 from offerd.wire.steps import Job, Steps
 
 NODES_PER_STEP = 500
+CONTESTS_PER_NODE = 50  # Looking through so many takes as long as one node does.
 SECONDS_PER_CLIENT = 0.001  # The pause after a count, which keeps counts to a few hundredths of a core.
 
 
@@ -50,7 +52,7 @@ class Leads:
         self._is_used = not (settings.fair_share_half_life or settings.policy)  # Those replace the order by shares.
         self._counted_at = self.next_time = 0.0
         self._biased: set[Node] = set()
-        self._nodes = 0  # Seen so far in this count.
+        self._nodes = 0  # Seen so far in this step.
 
     def count(self) -> None:
         """Count the time since the last call, if it is past `next_time`. Call this before shares change."""
@@ -68,10 +70,11 @@ class Leads:
         if self._is_used and (clients.requesting or state.minimums.open.mask):
             waiting = clients.requesting | without(clients.offerable, clients.idle) & clients.wanting
             siblings, largest, usual = yield from self._waiting(waiting)
+            contests = yield from self._contests()
             for (_, shift), answers in siblings.items():
                 if len(answers) > 1:
                     biased.update(own := [it for it in answers if answers[it] == largest[it] and it not in biased])
-                    yield from self._count_among(answers, own, shift, seconds, usual)
+                    yield from self._count_among(answers, own, shift, seconds, usual, contests)
         for node in self._biased - biased:
             self._set_bias(node, 0.0)
         self._biased = biased
@@ -109,10 +112,10 @@ class Leads:
                     break  # It is the role's own limit that keeps it waiting, and not its siblings.
         return siblings, largest, sum(run_times) / (len(run_times) or 1)
 
-    def _pace(self) -> Sequence[None]:
-        """Count one node. Return a pause after every so many."""
-        self._nodes += 1
-        return () if self._nodes % NODES_PER_STEP else (None,)
+    def _pace(self, nodes: int = 1) -> Sequence[None]:
+        """Count the work for so many nodes. Return a pause if that completes a step."""
+        steps, self._nodes = divmod(self._nodes + nodes, NODES_PER_STEP)
+        return (None,) if steps else ()
 
     def _most_wanted(self, size: Vector) -> int:
         """Return the lane of which this takes the largest part, weighted by how full the cluster is of it."""
@@ -129,7 +132,9 @@ class Leads:
         sizes = {it.need * it.at_once for it in requests if not (it.infeasible or (it.is_gang and stuck(it)))}
         return max(sizes, key=state.shares.dominant, default=0)
 
-    def _count_among(self, answers: _Answers, own: list[Node], shift: int, seconds: float, usual: float) -> Job:
+    def _count_among(
+        self, answers: _Answers, own: list[Node], shift: int, seconds: float, usual: float, contests: list[int]
+    ) -> Job:
         """Compare the siblings that wait for one resource. Only the leads of `own` follow from this comparison."""
         dominant, interval = self._state.shares.dominant, self._state.settings.allocation_interval
         # As in H-DRF, a parent is not charged here for what its children have of other resources.
@@ -138,10 +143,13 @@ class Leads:
             yield from self._pace()
             shares[node] = dominant(node.granted & LANE << shift if _is_parent(node) else node.granted)[0]
         widest = LEAD_RANGE * max(answer.share / node.weight for node, answer in answers.items())
-        level = yield from self._level(shares, widest)
+        levels, contesting = dict[int, float](), sum(contests)
         for node in own:
-            yield from self._pace()
-            answer = answers[node]
+            yield from self._pace(1 + len(contests) // CONTESTS_PER_NODE)
+            if (rivals := _linked(node.mask, contests) or contesting) not in levels:
+                levels[rivals] = _level(shares, widest, rivals)
+                yield from self._pace(len(shares))
+            answer, level = answers[node], levels[rivals]
             step, difference = answer.share / node.weight, shares[node] / node.weight - level
             if not step:
                 self._set_bias(node, 0.0)
@@ -156,36 +164,46 @@ class Leads:
             steps = (runs >= 0.5 or node.bias * node.lead > 0) + int(runs / 2)
             self._set_bias(node, copysign(step * min(steps, most_steps), node.lead))
 
-    def _level(self, shares: dict[Node, float], widest: float) -> Steps[float]:
-        """Return the weighted share that these siblings would have if they divided evenly what they contest.
-
-        One that is far above the rest, and whose tasks no hold waits for, has what they cannot get: services, or
-        agents of its own. If it counted, all the rest would seem to lag, and those with holds would go forward.
-        """
-        total, weight, left, waited_for = sum(shares.values()), sum(it.weight for it in shares), len(shares), None
-        for node in sorted(shares, key=lambda it: -shares[it] / it.weight):
-            if left == 2 or shares[node] / node.weight - total / weight <= widest:
-                break
-            if waited_for is None:
-                waited_for = yield from self._waited_for()
-            if not node.mask & waited_for:
-                total, weight, left = total - shares[node], weight - node.weight, left - 1
-        return total / weight
-
-    def _waited_for(self) -> Steps[int]:
-        """Return the clients with a task or an offer that a hold expects to end."""
-        mask = 0
-        for held in [held for it in self._state.holds.all if it.ready_at < inf for held in it.agents.values()]:
-            yield from self._pace()
-            for grant in held.blockers:
-                mask |= grant.client.mask
-        return mask
+    def _contests(self) -> Steps[list[int]]:
+        """Return the sets of clients that holds link to each other, by waiting for their tasks or offers."""
+        contests: list[int] = []
+        for hold in [it for it in self._state.holds.all if it.agents and it.ready_at < inf]:
+            yield from self._pace(len(contests) // CONTESTS_PER_NODE)
+            mask = hold.request.client.mask
+            for held in list(hold.agents.values()):
+                yield from self._pace()
+                for grant in held.blockers:
+                    mask |= grant.client.mask
+            contests = [*(it for it in contests if not it & mask), mask | _linked(mask, contests)]
+        return contests
 
     def _set_bias(self, node: Node, bias: float) -> None:
         if bias != node.bias:
             node.bias = bias
             if (client := self._clients.by_index.get(node.mask.bit_length() - 1)) is not None:
                 self._clients.to_rate[client] = None  # Its whole path is rated again.
+
+
+def _linked(mask: int, contests: list[int]) -> int:
+    """Return all who are in a contest with any of these clients. No client is in two contests."""
+    return sum([it for it in contests if it & mask])
+
+
+def _level(shares: dict[Node, float], widest: float, rivals: int) -> float:
+    """Return the weighted share that the `rivals`, and the siblings near them, would have if they divided evenly.
+
+    A sibling that is far away and no rival has other resources: services, say, or agents of its own. If it counted,
+    those with holds would seem to lag for ever, or never.
+    """
+    total, weight, left = sum(shares.values()), sum(it.weight for it in shares), len(shares)
+    others = deque(sorted((share / it.weight, it.weight) for it, share in shares.items() if not it.mask & rivals))
+    while others and left > 2:
+        below, above = total / weight - others[0][0], others[-1][0] - total / weight
+        if max(below, above) <= widest:
+            break
+        its_level, its_weight = others.pop() if above > below else others.popleft()
+        total, weight, left = total - its_level * its_weight, weight - its_weight, left - 1
+    return total / weight
 
 
 def _is_parent(node: Node) -> bool:
