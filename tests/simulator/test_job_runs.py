@@ -63,7 +63,7 @@ def test_a_job_that_forgets_which_tasks_have_begun(monkeypatch):
 
 
 def test_an_update_that_waits_for_no_health(monkeypatch):
-    monkeypatch.setattr(Service, "_is_proven", lambda service, instance: True)
+    monkeypatch.setattr(Service, "_is_proven", lambda service, instance, time: True)
     assert some_seed_says("an update dropped below the wanted number")
 
 

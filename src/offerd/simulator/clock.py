@@ -53,7 +53,7 @@ class Timeline:
                 self.steps += 1
                 timer.callback(*timer.arguments)
                 return True
-        self.now = until
+        self.now = max(self.now, until)
         return False
 
     def advance(self, seconds: float) -> None:

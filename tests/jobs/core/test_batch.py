@@ -265,7 +265,7 @@ def test_old_jobs_are_forgotten_with_their_attempts(sim, monkeypatch):
         sim.job(jobs[0])
     assert len(sim.jobs.disk.tables["history"]) == 3  # A definition's last run is kept beyond the limit.
     sim.core.remove(sim.caller, "once")
-    sim.jobs.clock_error = queue.KEEP_SECONDS + 1
+    sim.jobs.set_clock(queue.KEEP_SECONDS + 1)
     sim.restart()
     sim.advance(0.1)
     assert {name for name, rows in sim.jobs.disk.tables.items() if rows} == {"format", "counters", "frameworks"}

@@ -93,7 +93,7 @@ def test_a_crash_at_any_point_of_the_due_second_neither_loses_nor_repeats_the_ru
 @pytest.mark.parametrize("catch_up", [True, False])
 def test_a_weeks_outage_is_recorded_and_makes_at_most_one_run(sim, catch_up):
     sim.define(tick={"schedule": "0 * * * *", "catch_up": catch_up}, often=EACH_MINUTE)
-    sim.jobs.clock_error = 7 * DAY + 630
+    sim.jobs.set_clock(7 * DAY + 630)
     sim.restart()
     sim.advance(5)
     assert story(sim) == [(3600, "missed"), (7 * DAY, "succeeded")][: 1 + catch_up]
@@ -105,10 +105,10 @@ def test_a_weeks_outage_is_recorded_and_makes_at_most_one_run(sim, catch_up):
 def test_a_clock_that_is_set_back_repeats_nothing_and_one_set_forward_is_followed(sim):
     sim.define(tick=EACH_MINUTE, daily={"schedule": "@daily"})
     advance_to(sim, 70)
-    sim.jobs.clock_error = -30
+    sim.jobs.set_clock(-30)
     advance_to(sim, 155)
     assert story(sim) == [(60, "succeeded"), (120, "succeeded")]
-    sim.jobs.clock_error = DAY
+    sim.jobs.set_clock(DAY)
     sim.until(lambda: sim.runs("daily"), 61)
 
 
@@ -158,7 +158,7 @@ def test_a_schedule_ends_after_max_runs(sim):
 
 def test_an_outage_makes_no_run_beyond_max_runs(sim):
     sim.define(tick=EACH_MINUTE | {"max_runs": 2000})
-    sim.jobs.clock_error = 7 * DAY
+    sim.jobs.set_clock(7 * DAY)
     sim.restart()
     sim.advance(70)
     assert story(sim) == [(60, "missed"), (2000 * 60, "succeeded")]

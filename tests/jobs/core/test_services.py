@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from offerd.jobs.services import service as service_module
@@ -288,8 +290,32 @@ def test_a_jump_of_the_clock_disturbs_no_update(sim, jump):
     deploy(sim, count=3, health=None)
     sim.deploy(count=3, health=None, NEW=1)
     sim.advance(3)
-    sim.jobs.clock_error = jump
+    sim.jobs.set_clock(jump)
     assert sim.settle(seconds=30, always=keeps(sim, 3)).version == 2
+
+
+def test_a_service_settles_though_time_passes_in_handlers_and_timers_fire_early(sim):
+    sim.env.imprecision.per_reading, sim.env.imprecision.earliness = 0.003, 0.03
+    for number in range(20):
+        sim.deploy(f"web{number}", cpus=0.1, health=None, min_healthy=0.5)
+        sim.settle(f"web{number}", seconds=5)
+
+
+def test_an_instance_moves_in_time_after_the_clock_is_set_forward(sim):
+    master = sim.master.core  # With a timeout, it would wake the service with a new inverse offer now and then.
+    master.settings = replace(master.settings, allocator=replace(master.settings.allocator, offer_timeout=None))
+    deploy(sim)
+    schedule_maintenance(sim, hostname := hosts(sim)[0], 86400, 3600)
+    sim.advance(5)
+    sim.jobs.set_clock(86400)
+    sim.until(lambda: hostname not in hosts(sim), 90)
+
+
+def test_an_endpoint_stays_when_the_clock_is_set_back(sim):
+    deploy(sim, health=None, min_healthy=3)
+    sim.jobs.set_clock(-5)
+    end = sim.now + 8
+    sim.until(lambda: sim.now > end, always=keeps(sim, 1))
 
 
 def test_names_and_hosts_belong_to_one_service(sim):

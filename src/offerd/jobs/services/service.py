@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ ATTEMPTS_KEPT = 1000
 FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 0.25, 60.0
 MOVE_AHEAD_SECONDS = 900.0  # Instances leave an agent so long before its maintenance.
 CATCH_UP_SECONDS = 1.0  # After subscribing, for the updates that had queued up on the agents to arrive.
+CHECK_TIME_SECONDS = 60.0  # A wait for a time of day is cut into pieces of this length, since the clock may be set.
 PAUSE_SECONDS_PER_INSTANCE = 0.0001  # Each plan looks at all instances, so a large service gathers its changes.
 
 
@@ -51,6 +53,7 @@ class Service:
         self._backoffs: dict[tuple[int, int], _Backoff] = {}  # By version and index.
         self._numbers: dict[int, int] = {}  # By index, the number of its latest attempt.
         self._kill_times: dict[str, float] = {}  # Of the instances that have left the endpoints, by task ID.
+        self._proven: dict[str, float | None] = {}  # By task ID, the `healthy_since` of the last plan's proven ones.
         self._progress = _Progress(0, 0, 0)
         self._is_settled = False
         self._timer: Timer | None = None
@@ -82,7 +85,7 @@ class Service:
         """Without a health check, an instance must first have run for `min_healthy`."""
         if instance.healthy_since is None or instance.is_retired:
             return False
-        return instance.has_health_check or self._is_proven(instance)
+        return instance.has_health_check or self._is_proven(instance, self._clock.time())
 
     def endpoint_of(self, instance: Attempt) -> str | None:
         return instance.endpoint if self.is_healthy(instance) else None
@@ -100,8 +103,7 @@ class Service:
 
     def leaving(self) -> set[str]:
         """The IDs of the agents that are being drained, or whose maintenance is near."""
-        now = self._clock.time()
-        return {it.agent_id for it in self._downtimes() if it.start - MOVE_AHEAD_SECONDS <= now < it.end}
+        return self._leaving_at(self._clock.time())
 
     # What users ask for.
 
@@ -164,20 +166,23 @@ class Service:
     def _framework_of(self, instance: Attempt) -> Framework:
         return self._state.frameworks[instance.framework]
 
-    def _until_proven(self, instance: Attempt) -> float:
+    def _until_proven(self, instance: Attempt, time: float) -> float:
         if instance.healthy_since is None:
             return inf
-        healthy_for = self._clock.time() - instance.healthy_since  # Negative if the time of day has been set back.
+        if self._proven.get(instance.task_id) == instance.healthy_since:
+            return 0  # Even if the time of day has been set back since.
+        healthy_for = time - instance.healthy_since  # Negative if the time of day has been set back.
         return self._versions.releases[instance.version].min_healthy - healthy_for if healthy_for >= 0 else 0
 
-    def _is_proven(self, instance: Attempt) -> bool:
-        return self._until_proven(instance) <= 0
+    def _is_proven(self, instance: Attempt, time: float) -> bool:
+        return self._until_proven(instance, time) <= 0
 
-    def _is_confirmed(self, instance: Attempt) -> bool:
+    def _is_confirmed(self, instance: Attempt, now: float) -> bool:
         framework = self._framework_of(instance)
-        return (
-            framework.has_heard_of(instance) and self._clock.monotonic() >= framework.subscribed_at + CATCH_UP_SECONDS
-        )
+        return framework.has_heard_of(instance) and now >= framework.subscribed_at + CATCH_UP_SECONDS
+
+    def _leaving_at(self, time: float) -> set[str]:
+        return {it.agent_id for it in self._downtimes() if it.start - MOVE_AHEAD_SECONDS <= time < it.end}
 
     def _downtimes(self) -> list[Downtime]:
         """An instance that has a home cannot move, and so heeds none."""
@@ -201,10 +206,13 @@ class Service:
             self._timer, self._timer_at = self._clock.call_later(seconds, self._converge), time
 
     def _converge(self) -> None:
-        self._timer, self._timer_at, now = None, inf, self._clock.monotonic()
+        self._timer, self._timer_at = None, inf
         if self.release.problem and not self.stored.is_removed:
             return  # Its instances run on, untouched, until it is applied again, rolled back or removed.
-        decided = plan(self._goal(), self.live.values())
+        # The plan and the next timer share these readings. What fell due between two readings would get neither.
+        now, time = self._clock.monotonic(), self._clock.time()
+        self._proven = {it.task_id: it.healthy_since for it in self.live.values() if self._is_proven(it, time)}
+        decided = plan(self._goal(now, time), self.live.values())
         for instance in decided.retire:
             self._retire(instance, now)
         self._kill_retired(now)
@@ -215,10 +223,10 @@ class Service:
         self._note_progress(decided.done, now)
         self._versions.drop_all_but({it.version for it in self.live.values()} | {it for it, _ in self._launchers})
         self._backoffs = {key: it for key, it in self._backoffs.items() if key[0] in self._versions.releases}
-        # The extra millisecond keeps rounding from waking this just before the time.
-        self._converge_in(min((it for it in self._seconds_to_changes(now) if it > 0), default=inf) + 0.001)
+        # The extra millisecond mostly spares the second plan that follows a timer which fires early.
+        self._converge_in(min((it for it in self._seconds_to_changes(now, time) if it > 0), default=inf) + 0.001)
 
-    def _goal(self) -> Goal:
+    def _goal(self, now: float, time: float) -> Goal:
         settings, indexes = self.release.settings, self.indexes
         return Goal(
             indexes,
@@ -226,9 +234,9 @@ class Service:
             self._versions.fallback,
             settings.update_batch or max(1, len(indexes) // 4),
             settings.stop_first or self.release.has_homes,
-            self.leaving(),
-            self._is_proven,
-            self._is_confirmed,
+            self._leaving_at(time),
+            lambda it: it.task_id in self._proven,
+            partial(self._is_confirmed, now=now),
         )
 
     def _retire(self, instance: Attempt, now: float) -> None:
@@ -269,7 +277,7 @@ class Service:
         self._is_settled = is_complete and len(self.live) == wanted
         if is_complete:
             self._progress = _Progress(0, 0, 0)
-            if wanted and all(map(self._is_confirmed, self.live.values())):
+            if wanted and all(self._is_confirmed(it, now) for it in self.live.values()):
                 self._versions.note_success()
         elif target != last.version or done > last.done:
             self._progress = _Progress(target, done, now)
@@ -285,14 +293,15 @@ class Service:
             return inf
         return max(self._progress.at, self.release.framework.subscribed_at) + self.release.update_deadline
 
-    def _seconds_to_changes(self, now: float) -> Iterator[float]:
+    def _seconds_to_changes(self, now: float, time: float) -> Iterator[float]:
         """In how long the plan may change although nothing else has."""
         times = (self._deadline(), *self._kill_times.values(), *(it.until for it in self._backoffs.values()))
-        yield from (time - now for time in times)
+        yield from (it - now for it in times)
         yield from (it.framework.subscribed_at + CATCH_UP_SECONDS - now for it in self._versions.releases.values())
-        yield from map(self._until_proven, self.live.values())
+        yield from (self._until_proven(it, time) for it in self.live.values())
         for downtime in self._downtimes():
-            yield from (time - self._clock.time() for time in (downtime.start - MOVE_AHEAD_SECONDS, downtime.end))
+            edges = (downtime.start - MOVE_AHEAD_SECONDS, downtime.end)
+            yield from (min(it - time, CHECK_TIME_SECONDS) for it in edges if it < inf)
 
     def _vanish(self) -> None:
         """The service's volumes stay on their agents, where a new service of the same name finds them."""

@@ -6,6 +6,7 @@ from random import Random
 from offerd.simulator.clock import Process, Timeline
 from offerd.simulator.faults.checks.durability import DurabilityChecks
 from offerd.simulator.faults.checks.oracle import Oracle
+from offerd.simulator.faults.clocks import ImpreciseProcess, Imprecision
 from offerd.simulator.faults.trace import Trace
 from offerd.simulator.network import Delays, Network
 from offerd.simulator.store import Disk
@@ -24,6 +25,8 @@ class Environment:
         self.network = Network(self.timeline, self.random, self.trace.note_message)
         self.oracle, self.durability = Oracle(), DurabilityChecks()
         self.commit_time = self.downtime = SHORT_DELAYS
+        self.imprecision = Imprecision(self.random)
+        self.clock_errors: dict[str, float] = {}  # By host, what is added to its time of day.
         self.is_injecting_faults = True
 
     def chance(self, share: float) -> bool:
@@ -34,7 +37,7 @@ class Environment:
         return self.is_injecting_faults and self.chance(share)
 
     def process(self, host: str) -> Process:
-        process = Process(self.timeline, host)
+        process = ImpreciseProcess(self.timeline, host, self.imprecision, self.clock_errors)
         process.on_death.append(lambda: self.network.cut_off(process))
         return process
 

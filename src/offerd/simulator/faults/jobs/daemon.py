@@ -29,9 +29,12 @@ class SimulatedJobs:
         self.env, self.master, self.disk = master.env, master, master.env.disk()
         self.tasks: dict[str, ScriptedTask] = {}  # All that it has asked a master to launch, by ID.
         self.on_kill: Callable[[ScriptedTask], object] = lambda task: None  # Called before a task's first KILL.
-        self.clock_error = 0.0  # Added to its time of day.
         self.down_until = 0.0  # It does not start again before this virtual time.
         self._start()
+
+    def set_clock(self, error: float) -> None:
+        """From now on, its time of day is ahead by so many seconds."""
+        self.env.clock_errors[JOBS_HOST] = error
 
     def _start(self) -> None:
         env = self.env
@@ -39,9 +42,8 @@ class SimulatedJobs:
             env.timeline.after(self.down_until - env.timeline.now, self._start)
             return
         env.trace.note(JOBS_HOST, "starts")
-        self.process = process = _ProcessWithWrongClock(self)
-        process.on_death += [partial(env.network.cut_off, process), partial(env.trace.note, JOBS_HOST, "DIES")]
-        process.on_death.append(partial(env.after_downtime, self._start))
+        self.process = process = env.process(JOBS_HOST)
+        process.on_death += [partial(env.trace.note, JOBS_HOST, "DIES"), partial(env.after_downtime, self._start)]
         store, subscribe = VirtualStore(self.disk, process), partial(_Link, self, process)
         self.core = JobsCore(World(process, store, env.random.random, subscribe, partial(self._list_agents, process)))
 
@@ -53,15 +55,6 @@ class SimulatedJobs:
             process.call_later(delay(), on_listed, agents)
 
         process.call_later(delay(), answer)
-
-
-class _ProcessWithWrongClock(Process):
-    def __init__(self, jobs: SimulatedJobs) -> None:
-        super().__init__(jobs.env.timeline, JOBS_HOST)
-        self._jobs = jobs
-
-    def time(self) -> float:
-        return super().time() + self._jobs.clock_error
 
 
 class _Link:

@@ -55,7 +55,7 @@ class _Faults:
 
     def fail_over(self) -> None:
         """It starts again on a machine whose clock differs."""
-        self._jobs.clock_error = self._random.uniform(-1, 1) * LONGEST_JUMP_SECONDS
+        self._jobs.set_clock(self._random.uniform(-1, 1) * LONGEST_JUMP_SECONDS)
         self._jobs.process.die()
 
     def tear_down(self) -> None:
