@@ -25,11 +25,11 @@ SPARE_ENTRIES, FEW_ENTRIES = 3000, 100
 
 
 class Reported(msgspec.Struct):
-    """Tasks, or an executor, that a returning agent runs. Their resources all have the same scalars."""
+    """Tasks, or an executor, that a returning agent runs for one framework and role."""
 
     framework: Framework
     role: str
-    uses: list[tuple[Resources, Any]]  # The resources of each, and their owner. There is at least one.
+    uses: list[tuple[Resources, Any]]  # The resources of each, and their owner.
     ages: Sequence[float] = (0.0,)  # For how many seconds each has run.
     time_limit: float = inf
 
@@ -98,7 +98,7 @@ class AgentChanges:
         ledger, started, groups = self._ledger, self._state.run_times.started, []
         for alike in reported:
             client = self._framework_changes.client(alike.framework, alike.role)
-            groups.append(allocations := ledger.allocate_alike(client, agent, alike.uses))
+            groups.append(allocations := [ledger.allocate(client, agent, *use) for use in alike.uses])
             ledger.count_use(client, allocations, 1)
             for allocation, age in zip(allocations, alike.ages, strict=True):
                 started(allocation, age, alike.time_limit)

@@ -166,20 +166,6 @@ class Ledger:
         self.changed_agents.add(agent)
         return allocation
 
-    def allocate_alike(self, client: Client, agent: Agent, uses: list[tuple[Resources, object]]) -> list[Allocation]:
-        """Call `allocate` with each of these resources and owners. Since the scalars are equal, so are the sizes."""
-        (resources, owner), *others = uses
-        allocations = [first := self.allocate(client, agent, resources, owner)]
-        size, is_ordinary = first.size, first.taken is resources and first.size == first.plain
-        for resources, owner in others:
-            if is_ordinary:
-                allocation = Allocation(client, agent, resources, resources, size, size, 0, owner)
-                agent.allocations[allocation] = client.allocations[allocation] = None
-            else:
-                allocation = self.allocate(client, agent, resources, owner)
-            allocations.append(allocation)
-        return allocations
-
     def release(self, allocation: Allocation) -> None:
         agent, taken = allocation.agent, allocation.taken
         allocation.open, allocation.owner = False, None
