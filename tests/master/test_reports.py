@@ -194,6 +194,14 @@ def test_both_daemons_learn_why_a_report_is_refused(core, scheduler, padding, en
     assert not core.master.agents
 
 
+def test_a_malformed_list_of_operations_is_refused_likewise(core):
+    agent = Agent(core)
+    core.handlers[internal.UpdateSlaveMessage.DESCRIPTOR.full_name](agent.pid, bytearray(b"\x1a\x7f"))
+    core.wait()
+    [refusal] = agent.take(internal.RegistrationRefusedMessage)
+    assert "Failed to parse" in refusal.reason
+
+
 def test_framework_that_fills_a_report_leaves_room_for_others(core, monkeypatch):
     monkeypatch.setattr(size_limits, "MAX_LARGE_BYTES", 2 << 20)
     agent = Agent(core)

@@ -41,12 +41,9 @@ log = structlog.get_logger()
 
 def on_operations(master: Master, sender: str, body: Buffer) -> None:
     def steps() -> Job:
-        try:
-            yield from on_agent_update(master, sender, *(yield from read_operations(body)))
-        except (OfferdError, WireError) as error:
-            _refuse(master, sender, error)
+        yield from on_agent_update(master, sender, *(yield from read_operations(body)))
 
-    master.backlog.in_order(sender, steps())
+    master.backlog.in_order(sender, _refusing_errors(master, sender, steps()))
 
 
 def queue_report(handle: Callable[[Master, str, Buffer], Job], master: Master, sender: str, body: Buffer) -> None:
@@ -57,11 +54,8 @@ def queue_report(handle: Callable[[Master, str, Buffer], Job], master: Master, s
     unread = agents.unread_reports[sender] = [body]
 
     def steps() -> Job:
-        try:
-            if unread:
-                yield from handle(master, sender, agents.unread_reports.pop(sender).pop())
-        except (OfferdError, WireError) as error:
-            _refuse(master, sender, error)
+        if unread:
+            yield from handle(master, sender, agents.unread_reports.pop(sender).pop())
 
     is_crowded = agents.held_reports or _is_registry_behind(master) or not backlog.has_time
     # A sender with a pending report is not held, since that report is finished by one of the sender's jobs.
@@ -69,7 +63,7 @@ def queue_report(handle: Callable[[Master, str, Buffer], Job], master: Master, s
         if not agents.held_reports:
             backlog.add(_read_held_reports(master))
         agents.held_reports.append(backlog.hold(sender))
-    backlog.in_order(sender, steps())
+    backlog.in_order(sender, _refusing_errors(master, sender, steps()))
 
 
 def _is_registry_behind(master: Master) -> bool:
@@ -90,9 +84,13 @@ def _read_held_reports(master: Master) -> Job:
         yield None
 
 
-def _refuse(master: Master, sender: str, error: Exception) -> None:
-    log.warning("refused an agent's report", pid=sender, reason=(reason := str(error)[:MAX_REASON_CHARACTERS]))
-    master.tell(sender, internal.RegistrationRefusedMessage(reason=reason))
+def _refusing_errors(master: Master, sender: str, steps: Job) -> Job:
+    """Run the steps, and tell the agent if they find its report wrong."""
+    try:
+        yield from steps
+    except (OfferdError, WireError) as error:
+        log.warning("refused an agent's report", pid=sender, reason=(reason := str(error)[:MAX_REASON_CHARACTERS]))
+        master.tell(sender, internal.RegistrationRefusedMessage(reason=reason))
 
 
 def register(master: Master, sender: str, body: Buffer) -> Job:
