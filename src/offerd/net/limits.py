@@ -14,7 +14,7 @@ from offerd.wire.sizes import MAX_BODY_BYTES, MAX_TASK_CALL_BYTES
 MAX_HEAD_BYTES = 64 << 10
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_REPORT_BYTES = (2 << 30) - 1  # Protobuf's own limit. An agent reports all that it runs in one message.
-TLS_ANSWER_SECONDS = 5.0  # Answers that nobody reads wait this long, since a TLS record is costly at both ends.
+UNREAD_ANSWER_SECONDS = 5.0  # Answers that nobody waits for are saved up for this long, since a write is costly.
 SMALL_BYTES = 4 << 10  # A connection may buffer this much without being charged for it.
 MAX_ARRIVING_BYTES = 256 << 20
 ASSURED_ARRIVING_BYTES = 256 << 10  # After a failover every agent sends at once, each from its own address.
@@ -92,7 +92,7 @@ class ServerLimits:
         self.arriving_from_strangers = SharedPool(MAX_STRANGERS_BYTES, _refuse)
         self.reports = SharedPool(2 * MAX_REPORT_BYTES, _refuse)  # For the large reports of admitted agents.
         self.unsent = SharedPool(MAX_UNSENT_BYTES, _evict)  # Bytes of answers and events whose readers are behind.
-        self.deferred_flush, self.deferred_tls_flush = DeferredFlush(), DeferredFlush(TLS_ANSWER_SECONDS)
+        self.flush_when_idle, self.flush_after_pause = DeferredFlush(), DeferredFlush(UNREAD_ANSWER_SECONDS)
         # After a failover all agents register at once, and each is a caller with a slice of its own.
         self.registrations = WorkQueue()
         # For each libprocess sender, the numbers of its connections whose messages wait for a later turn, in order.

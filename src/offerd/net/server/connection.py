@@ -111,7 +111,7 @@ class Connection(RequestReader, asyncio.Protocol):
         elif self._discards_answers and len(self._output) < MAX_UNWRITTEN_BYTES:
             # A write costs more than a message does, so the answers that nobody reads are saved up.
             may_wait = (self._sends_ahead or self.has_tls) and not self._was_refused
-            (self._limits.deferred_tls_flush if may_wait else self._limits.deferred_flush).add(self._flush_if_idle)
+            (self._limits.flush_after_pause if may_wait else self._limits.flush_when_idle).add(self._flush_if_idle)
         else:
             self._flush()
 
@@ -469,7 +469,7 @@ class Connection(RequestReader, asyncio.Protocol):
         limits.arriving_from_strangers.release(peer.account, self)
         limits.unsent.release(peer.account, self)
         peer.on_login = None
-        limits.deferred_tls_flush.discard(self._flush_if_idle)
+        limits.flush_after_pause.discard(self._flush_if_idle)
         while peer.on_lost:
             peer.on_lost.pop()(peer)
 
