@@ -126,3 +126,9 @@ def test_the_real_mesos_is_read_and_left_as_it_was(cluster, tmp_path):
             [*OFFERD, "import", "--check", f"--from={master.address}"], capture_output=True, text=True
         ).stdout
     )
+
+
+@pytest.mark.parametrize("name", ["HierarchicalDRF", "hierarchical"])
+def test_mesoss_own_allocator_is_accepted_by_either_name(name):
+    _, found = settings.of_daemon(MasterFlags, {"allocator": name}, "master")
+    assert "--allocator" not in [it.name for it in found]

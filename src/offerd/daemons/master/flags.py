@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from offerd.allocator import Policy, load_policy
+from offerd.allocator.plugin import BUILT_IN, Policy, load_policy
 from offerd.daemons.flags.common import DaemonFlags, Package, flag, optional, rate_limit_rules, switch
 from offerd.daemons.flags.unsupported import OF_MASTER
 from offerd.model.parsers import boolean, byte_size, choice, duration, integer, names, number, port_number
@@ -88,7 +88,7 @@ class MasterFlags(DaemonFlags):
     max_unreachable_tasks_per_framework: int = flag(integer(), "1000", "How many unreachable tasks are listed.")
 
     weights: dict[str, float] | None = optional(parse_weights, "Weights such as web=3,batch=1, for a new registry.")
-    allocator: Policy | None = flag(load_policy, "HierarchicalDRF", "Another fair order, as package.module:Class.")
+    allocator: Policy | None = flag(load_policy, BUILT_IN, "Another fair order, as package.module:Class.")
     role_sorter: str = flag(_sorter, "drf", "How roles are ordered: drf or random.")
     framework_sorter: str = flag(_sorter, "drf", "How the frameworks of a role are ordered: drf or random.")
     fair_sharing_excluded_resource_names: tuple[str, ...] | None = optional(names, "Resources that count for no share.")

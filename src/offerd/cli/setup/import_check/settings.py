@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from offerd.allocator.plugin import BUILT_IN
+from offerd.allocator.plugin import BUILT_IN_NAMES
 from offerd.cli.setup.import_check.findings import Finding, Verdict
 from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.flags.common import DaemonFlags, FlagError, Given, JsonFlag
@@ -23,7 +23,7 @@ def of_daemon(kind: type[F], reported: Mapping[str, str], place: str) -> tuple[F
     found = []
     # What another machine says must not make this one read a file or import a module.
     settings = {name: it for name, it in settings.items() if not _names_file(kind, name, it.text)}
-    if (allocator := settings.pop("allocator", None)) and allocator.text not in (BUILT_IN, "hierarchical"):
+    if (allocator := settings.pop("allocator", None)) and allocator.text not in BUILT_IN_NAMES:
         reason = f"{allocator.text} must be a class in Python; C++ modules cannot be loaded"
         found.append(Finding(Verdict.REFUSED, "setting", "--allocator", place, reason))
     flags, refusals = review(kind, Gathered(settings))
