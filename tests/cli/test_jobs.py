@@ -13,6 +13,7 @@ import offerd
 from harness.waiting import eventually
 from offerd.cli import main
 from offerd.cli.completion import live_names
+from offerd.client.jobs.definitions import check_name
 from offerd.client.workloads.logs import MAX_READ
 from offerd.net.client import ClientConnection
 
@@ -96,6 +97,11 @@ def test_a_command_that_names_a_local_file_is_told_to_upload_it(run, tmp_path, m
     (tmp_path / "train.sh").write_text("true")
     assert "--upload ." in run("submit --wait cat train.sh", status=1).err
     assert not run("submit --wait --upload . sh train.sh").err
+
+
+def test_a_refused_name_is_told_how_to_start():
+    with pytest.raises(offerd.OfferdError, match="a letter or a digit first"):
+        check_name("_nightly")
 
 
 def test_why_names_all_that_it_has_looked_for(run):

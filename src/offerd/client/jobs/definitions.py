@@ -31,7 +31,8 @@ _SANDBOX_PATH = re.compile(r"\w[\w.-]{0,254}")
 def check_name(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise InvalidError(
-            f"{name!r} cannot name a job or a service. Use up to 100 letters, digits, '-' and '_', and not only digits."
+            f"{name!r} cannot name a job or a service. Use up to 100 letters, digits, '-' and '_', "
+            "with a letter or a digit first, and not only digits."
         )
     return name
 
