@@ -19,6 +19,7 @@ from offerd.runtime.disk.pressure import DiskPressure, DiskReserve, DiskSnapshot
 from offerd.runtime.disk.usage import DiskQuota
 from offerd.runtime.filesystem.free_space import BYTES, FileSystem, Space
 from offerd.runtime.sandboxes import collector
+from offerd.runtime.supervisor.processes import journal
 
 from .disks import fill, tmpfs
 
@@ -85,6 +86,28 @@ def test_each_kind_of_offender_is_ended_and_its_space_is_freed(site):
         site.framework.update(f"many{number}", **EVICTED)
     site.finish("within")
     site.finish("modest")
+
+
+def test_tasks_start_in_the_moment_when_another_has_filled_the_disk(disk, start):
+    machine = start(disk / "work")
+    machine.chores[1].cancel()  # Without the disk's watch, the moment lasts.
+    machine.ended(machine.launch("cat /dev/zero > file 2> /dev/null"))
+    assert not FileSystem.at(disk).free.bytes
+    for _ in range(20):
+        machine.run("true")
+
+
+def test_journal_has_room_on_a_full_disk_whatever_it_has_written(disk):
+    log = journal.ProcessJournal(disk / "journal")
+    for number in range(10):
+        log.note("before", {"notes": "x" * 10_000})
+        log.write()
+        if number == 5:
+            log.rewrite([])
+        fill(disk)
+        log.note("during", {"notes": "x" * (journal.RESERVE_BYTES // 4)})
+        log.write()
+        (disk / "filler").unlink()
 
 
 def test_volume_is_held_to_its_size_long_before_the_disk_is_full(disk, start):

@@ -122,6 +122,8 @@ def test_disk_fills_while_tasks_start(small_disk, start):
     for number, key in enumerate(keys):
         if number == 20:
             machine.until(lambda: len(machine.reports) > 20)
+            path = machine.work_dir / "supervisor" / JOURNAL_NAME
+            os.truncate(path, path.stat().st_size)  # As if the journal had spent its reserve.
             subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler"], capture_output=True, check=False)
             (machine.sandbox(printer) / "go").touch()
         machine.host.launch(machine.runs[key][0], shell("touch ran; exec sleep 100"))

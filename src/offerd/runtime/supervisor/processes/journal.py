@@ -13,9 +13,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from offerd.runtime.supervisor.protocol import Record
-from offerd.runtime.supervisor.system import procfs
+from offerd.runtime.supervisor.system import linux, procfs
 
 SLACK_BYTES = 1 << 20  # So many bytes of outdated lines may pile up before the file is rewritten.
+RESERVE_BYTES = 1 << 18  # Taken ahead, so that launches do not fail in the moment when a task has filled the disk.
 HEADER = ""  # The key of the record about the supervisor itself.
 
 
@@ -24,6 +25,8 @@ class ProcessJournal:
         self.path = path
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._room = SLACK_BYTES  # How many bytes may still be appended before a rewrite.
+        self._reserved = 0  # How many of them have their disk space already.
+        self._reserve()
         self.unwritten: dict[str, Record] = {}
         self.found = read(path)  # What the last supervisor left.
         self.header = self.found.pop(HEADER, {})
@@ -46,11 +49,15 @@ class ProcessJournal:
         """Raises `OSError`, and then keeps all that was noted."""
         if self.unwritten:
             try:
-                self._room -= _write(self._file, self.unwritten.values())
+                written = _write(self._file, self.unwritten.values())
             except OSError as error:
                 error.filename = str(self.path)
                 raise
             self.unwritten.clear()
+            self._room -= written
+            self._reserved -= written
+            if self._reserved < RESERVE_BYTES / 2:
+                self._reserve()
 
     def try_to_write(self) -> None:
         with contextlib.suppress(OSError):
@@ -67,6 +74,13 @@ class ProcessJournal:
             self.unwritten.clear()
             os.close(outdated)
             self._room += 2 * os.fstat(self._file).st_size
+            self._reserve()
+
+    def _reserve(self) -> None:
+        self._reserved = 0
+        with contextlib.suppress(OSError):  # The next write tries again.
+            linux.reserve_after_end(self._file, RESERVE_BYTES)
+            self._reserved = RESERVE_BYTES
 
 
 def new_header() -> Record:

@@ -30,6 +30,7 @@ _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("=Q52xi")  # The mask of what is filled in, and the wait status.
 _SIGNAL_INFO = struct.Struct("=8xiI112x")  # How a signal was sent, and by which process.
 _SI_USER = 0
+_FALLOC_FL_KEEP_SIZE = 1
 EPOLL_ADD, NO_EPOLL_EVENTS = 1, bytes(16)
 SPARE_DESCRIPTORS = 256
 WANTED_DESCRIPTORS = 1 << 20  # The default of fs.nr_open.
@@ -71,6 +72,12 @@ def memory_file(name: str) -> int:
     descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
     _check(descriptor < 0, "memfd_create")
     return descriptor
+
+
+def reserve_after_end(file: int, length: int) -> None:
+    """Take the disk space for appending so many bytes to a file, whose size stays as it is."""
+    span = map(ctypes.c_int64, (os.fstat(file).st_size, length))
+    _check(_libc.fallocate(file, _FALLOC_FL_KEEP_SIZE, *span), "fallocate")
 
 
 def new_watch() -> int:
