@@ -8,14 +8,14 @@ from offerd.jobs.batch.schedules import Schedules
 from offerd.jobs.services.service import Service
 from offerd.jobs.state.framework import Framework
 from offerd.simulator.faults.jobs.run import JobsRun
-from offerd.simulator.faults.run import run_seed
+from offerd.simulator.faults.run import SEEDS_PER_IMPRECISE_RUN, run_seed
 from offerd.simulator.store import VirtualStore
 
 MOST_SEEDS = 300
 
 
-def some_seed_says(*findings):
-    failures = (run_seed(seed, kind=JobsRun).failure for seed in range(MOST_SEEDS))
+def some_seed_says(*findings, step=1):
+    failures = (run_seed(seed * step, kind=JobsRun).failure for seed in range(MOST_SEEDS))
     return any(finding in failure for failure in failures for finding in findings)
 
 
@@ -65,6 +65,16 @@ def test_a_job_that_forgets_which_tasks_have_begun(monkeypatch):
 def test_an_update_that_waits_for_no_health(monkeypatch):
     monkeypatch.setattr(Service, "_is_proven", lambda service, instance, time: True)
     assert some_seed_says("an update dropped below the wanted number")
+
+
+def test_a_timer_that_is_set_by_a_later_reading_of_the_clock_than_the_plan(monkeypatch):
+    seconds_to_changes = Service._seconds_to_changes
+
+    def by_a_later_reading(service, now, time):
+        return seconds_to_changes(service, service._clock.monotonic(), service._clock.time())
+
+    monkeypatch.setattr(Service, "_seconds_to_changes", by_a_later_reading)
+    assert some_seed_says("no progress towards the end of all jobs", step=SEEDS_PER_IMPRECISE_RUN)
 
 
 @pytest.mark.parametrize(("shift", "finding"), [(-5, "a due time has two runs"), (5, "a due time has no run")])

@@ -19,6 +19,8 @@ _LATENCIES = (SHORT_DELAYS, Delays(usual=0.2), Delays(usual=0.02, long=2.5, long
 _DISCONNECT_DELAYS = (SHORT_DELAYS, Delays(usual=0.05, long=6, long_share=0.5))
 _COMMIT_TIMES = (SHORT_DELAYS, Delays(usual=0.3), Delays(usual=0.02, long=3, long_share=0.15))
 _DOWNTIMES = (Delays(usual=0.5), Delays(usual=1, long=20, long_share=0.3))
+_IMPRECISIONS = ((0.0002, 0.0025), (0.003, 0.03), (0.003, 0.03))
+_CLOCK_ERRORS = (1.0, 8.0)  # The most seconds by which a time of day is wrong, in either direction.
 
 
 class Daemon(Protocol):
@@ -40,6 +42,11 @@ def choose_delays(env: Environment) -> None:
     choice, network = env.random.choice, env.network
     network.latency, network.disconnect_delay = choice(_LATENCIES), choice(_DISCONNECT_DELAYS)
     env.commit_time, env.downtime = choice(_COMMIT_TIMES), choice(_DOWNTIMES)
+
+
+def choose_imprecision(env: Environment) -> None:
+    """It lasts after the faults have ended. An event loop is up to 2.5 ms early, and more finds mistakes sooner."""
+    env.imprecision.per_reading, env.imprecision.earliness = env.random.choice(_IMPRECISIONS)
 
 
 class FaultInjector:
@@ -77,6 +84,8 @@ class FaultInjector:
         ends = [fault for fault in (self._vanish, self._tear_down_during_partition) if env.chance(0.4)]
         chosen = [fault for fault in usual if env.chance(0.6)] * 2 + [fault for fault in rare if env.chance(0.3)]
         faults = chosen + ends or usual
+        if env.imprecision.per_reading and env.chance(0.5):
+            faults += [self._set_clock] * 2
         # Messages until the next cut of any connection, and of a link between master and agent. Counting messages and
         # not seconds makes the cuts fall where things happen.
         self._cuts_in = self._link_cuts_in = inf
@@ -108,6 +117,11 @@ class FaultInjector:
             process.die()
         else:
             process.effects_left = min(process.effects_left, self._random.randrange(most_effects))
+
+    def _set_clock(self) -> None:
+        host = self._random.choice(self._daemons).process.host
+        error = self._env.clock_errors[host] = self._random.uniform(-1, 1) * self._random.choice(_CLOCK_ERRORS)
+        self._env.trace.note("fault", host, f"has its time of day wrong by {error:.3f} s")
 
     def _fail_write(self) -> None:
         self._random.choice(self._daemons).disk.next_failure = self._random.choice(list(Failure))

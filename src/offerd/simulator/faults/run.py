@@ -13,13 +13,14 @@ from offerd.simulator.faults.actors.master import SimulatedMaster
 from offerd.simulator.faults.actors.operator import SimulatedOperator
 from offerd.simulator.faults.checks.accounting import check_accounting
 from offerd.simulator.faults.environment import Environment
-from offerd.simulator.faults.injector import FaultInjector, choose_delays
+from offerd.simulator.faults.injector import FaultInjector, choose_delays, choose_imprecision
 from offerd.simulator.faults.liveness import LivenessChecks
 
 FAULT_SECONDS = 20.0
 RECOVERY_TIMEOUT = 400.0  # Seconds for each goal. An agent's retries are minutes apart after a long absence.
 POLL_SECONDS = 2.0
 MAX_STEPS = 20_000  # A run with more than FAULT_SECONDS of faults may take more, in proportion.
+SEEDS_PER_IMPRECISE_RUN = 5
 STEPS_PER_AUDIT = 32  # Steps of the master. The allocator's recount of its sums costs as much as twenty.
 
 
@@ -118,6 +119,8 @@ def run_seed(
 ) -> SeedResult:
     """The same arguments give the same run. A traced run audits the allocator after each of the master's steps."""
     env, failure = Environment(seed), ""
+    if seed % SEEDS_PER_IMPRECISE_RUN == 0:
+        choose_imprecision(env)
     with env.trace.capturing_logs():
         try:
             kind(env, fault_seconds, 1 if traced else STEPS_PER_AUDIT).run()
