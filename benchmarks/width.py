@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
 
@@ -25,7 +26,6 @@ FEATURES = {
 }
 LARGER = 10
 MOST_GROWTH = 1.5  # Of the CPU time for each item.
-MOST_RUNS = 3
 IN_NAMESPACE = "--in-namespace"
 
 Costs = dict[tuple[str, str], Cost]  # By step and interface.
@@ -38,21 +38,16 @@ async def measure(feature: str, scale: float, seed: int) -> Costs:
     return rig.costs
 
 
-def cheapest(runs: list[Costs]) -> Costs:
+def cheapest(runs: Sequence[Costs]) -> Costs:
     return {step: min((run[step] for run in runs), key=attrgetter("all_cpu")) for step in runs[0]}
 
 
-def check(feature: str, scale: float, seed: int) -> bool:
-    """Whether no step grows faster than its size. Noise only adds time, so a doubt is settled by the cheapest run."""
-    runs: dict[float, list[Costs]] = {scale: [], scale * LARGER: []}
-    for _ in range(MOST_RUNS):
-        for size, costs in runs.items():
-            costs.append(uvloop.run(measure(feature, size, seed)))
-        small, large = map(cheapest, runs.values())
-        if is_linear := all(large[it].all_cpu <= small[it].all_cpu * LARGER * MOST_GROWTH for it in large):
-            break
-    show(f"{feature}, run {len(runs[scale])} times" if len(runs[scale]) > 1 else feature, small, large)
-    return is_linear
+def check(feature: str, scale: float, seed: int, runs: int) -> bool:
+    """Whether no step grows faster than its size. Noise only adds time, so each step's cheapest run counts."""
+    pairs = [[uvloop.run(measure(feature, size, seed)) for size in (scale, scale * LARGER)] for _ in range(runs)]
+    small, large = map(cheapest, zip(*pairs, strict=True))
+    show(f"{feature}, {f'the cheapest of {runs} runs' if runs > 1 else 'one run'}", small, large)
+    return all(large[it].all_cpu <= small[it].all_cpu * LARGER * MOST_GROWTH for it in large)
 
 
 def show(title: str, small: Costs, large: Costs) -> None:
@@ -73,17 +68,21 @@ def main() -> None:
     parser.add_argument("features", nargs="*", metavar="FEATURE", help=f"of {', '.join(FEATURES)} (default: all)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies both sizes")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--runs", type=int, default=3, help="of each feature at each size (default: 3)")
     parser.add_argument(IN_NAMESPACE, action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.features) - FEATURES.keys():
         parser.error(f"no feature is called {min(unknown)}; choose from {', '.join(FEATURES)}")
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
     if os.geteuid():
         parser.error("this needs root")
     if not options.in_namespace:
         prepare = ["sh", "-c", 'ip link set lo up && mount -t tmpfs run /run && exec "$@"', "-"]
         itself = [sys.executable, __file__, IN_NAMESPACE, *sys.argv[1:]]
         sys.exit(subprocess.run(["unshare", "--net", "--mount", *prepare, *itself], check=False).returncode)
-    if failed := [it for it in options.features or FEATURES if not check(it, options.scale, options.seed)]:
+    features = options.features or FEATURES
+    if failed := [it for it in features if not check(it, options.scale, options.seed, options.runs)]:
         sys.exit(f"CPU time grows faster than the size in: {', '.join(failed)}")
 
 
