@@ -148,3 +148,11 @@ def test_a_listing_imports_nothing_slow(shared):
     imported = subprocess.run(command, env=shared.environment, capture_output=True, text=True, check=True).stderr
     assert "offerd.client.operator.operator" in imported
     assert not re.findall(r"aiohttp|_pb2|rich|structlog|argcomplete|kazoo", imported)
+
+
+@pytest.mark.parametrize(("command", "unwanted"), [("kill", "_pb2"), ("exec", r"offerd\.client\.jobs")])
+def test_naming_a_jobs_task_imports_nothing_that_describes_jobs(command, unwanted):
+    line = [sys.executable, "-X", "importtime", *OFFERD[1:], command, "--help"]
+    imported = subprocess.run(line, capture_output=True, text=True, check=True).stderr
+    assert "offerd.client.workloads.client" in imported
+    assert not re.findall(unwanted, imported)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
 
 import msgspec
 from yarl import URL
@@ -13,9 +13,11 @@ from offerd.client.connection.agents import AgentHttp
 from offerd.client.connection.http import Http
 from offerd.client.connection.login import Login
 from offerd.client.connection.master import MasterConnection
-from offerd.client.jobs.task import Task
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.uploads import FOLDER
+
+if TYPE_CHECKING:  # `offerd exec` reads files too, and needs nothing of what a scheduler's task imports.
+    from offerd.client.jobs.task import Task
 
 CHUNK_BYTES = 1 << 20
 GATHER_SECONDS = 0.05
@@ -47,10 +49,10 @@ class Sandboxes:
         """Use this URL for the agent's tasks. After a restart, an agent may have another port than at their launch."""
         self._new_urls[agent_id] = url
 
-    def url_of(self, task: Task) -> str:
+    def url_of(self, task: "Task") -> str:
         return self._new_urls.get(task.agent.id, task.agent.url)
 
-    async def read_chunk(self, task: Task, name: str, offset: int) -> Chunk:
+    async def read_chunk(self, task: "Task", name: str, offset: int) -> Chunk:
         """Some of the file from `offset` on: the agent decides how much."""
         return await read_file(self._http, self.url_of(task), f"{task.sandbox}/{name}", offset)
 
@@ -63,7 +65,7 @@ class Sandboxes:
         except msgspec.DecodeError as error:
             raise InvalidError(f"The agent at {url.authority} gave no sizes of logs: {error}") from None
 
-    async def read(self, task: Task, name: str = "stdout") -> bytes:
+    async def read(self, task: "Task", name: str = "stdout") -> bytes:
         """The whole file as it is now. One that is not in the sandbox is looked for in the task's upload."""
         try:
             return await self._read(task, name)
@@ -72,7 +74,7 @@ class Sandboxes:
                 return await self._read(task, f"{FOLDER}/{name}")
             raise
 
-    async def _read(self, task: Task, name: str) -> bytes:
+    async def _read(self, task: "Task", name: str) -> bytes:
         data, size = await self.read_chunk(task, name, 0)
         content = bytearray(data)
         while data and len(content) < size:
@@ -97,7 +99,7 @@ def _api(agent_url: str) -> URL:
     return URL(agent_url) / "api/v1"
 
 
-def final_log_sizes(task: Task) -> Sizes:
+def final_log_sizes(task: "Task") -> Sizes:
     """The last update of a brief task has them."""
     sizes = status.log_bytes[:] if task.ended and (status := task.raw) else []
     return (sizes[0], sizes[1]) if len(sizes) == 2 else None
@@ -112,7 +114,7 @@ class LogSizes:
         self._next_ask = 0.0
         self._unable: set[str] = set()  # The URLs of agents that refuse the call.
 
-    async def of(self, task: Task) -> Sizes:
+    async def of(self, task: "Task") -> Sizes:
         """The sizes of the task's logs at some moment after this call."""
         url = self._sandboxes.url_of(task)
         if url in self._unable:
