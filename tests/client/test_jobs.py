@@ -94,7 +94,7 @@ async def test_checks_report_and_an_unhealthy_task_is_replaced_on_a_host_of_its_
 
 @in_loop
 async def test_a_task_that_keeps_ending_backs_off_and_is_not_started_after_a_kill(master, monkeypatch):
-    monkeypatch.setattr(requested_job, "FIRST_BACKOFF_SECONDS", 600)
+    monkeypatch.setattr("offerd.model.tasks.FIRST_BACKOFF_SECONDS", 600)
     async with Scheduler(master) as scheduler:
         job = scheduler.submit(Request(**SMALL), TRUE, keep_alive=True)
         await first(job.updates(), lambda task: task.ended)

@@ -46,6 +46,15 @@ WORKDIR_VARIABLE = "OFFERD_WORKDIR"  # A task sets this to the directory in whic
 # A framework chooses its tasks' grace periods. This caps them where another framework waits for the resources.
 MAX_EVICTION_SECONDS = 60.0
 
+FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 0.25, 60.0
+
+
+def next_backoff(last: float, ran_for: float) -> float:
+    """The wait before a task that is kept alive restarts. It doubles each time, until a run outlasts the longest."""
+    if not last or ran_for > LONGEST_BACKOFF_SECONDS:
+        return FIRST_BACKOFF_SECONDS
+    return min(2 * last, LONGEST_BACKOFF_SECONDS)
+
 
 def container_of(task: pb.Task) -> pb.ContainerID | None:
     """Return the container that the task's status updates name, or None before the first update."""

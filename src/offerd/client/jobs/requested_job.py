@@ -14,11 +14,10 @@ from offerd.client.jobs.placement import MergedOffer, Place, place, ports_of
 from offerd.client.jobs.request import Request
 from offerd.client.jobs.task import Slot, Task
 from offerd.model.errors import InvalidError
+from offerd.model.tasks import next_backoff
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_PLACEMENTS = 10  # How often a task is placed if its launches keep being dropped.
-# The delay before a task with `keep_alive` restarts doubles each time. A run that outlasts the longest delay resets it.
-FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 0.25, 60.0
 MIN_UNREAD, UNREAD_PER_TASK = 1000, 10
 
 CommandSource: TypeAlias = Command | Callable[[Slot], Command]
@@ -182,8 +181,7 @@ class RequestedJob(TrackedJob):
 
     def _back_off(self, task: Task) -> None:
         last, since = self._last_backoffs.get(task.index, (0.0, 0.0))
-        has_lasted = time.monotonic() - since > LONGEST_BACKOFF_SECONDS
-        seconds = FIRST_BACKOFF_SECONDS if has_lasted or not last else min(2 * last, LONGEST_BACKOFF_SECONDS)
+        seconds = next_backoff(last, time.monotonic() - since)
         self._last_backoffs[task.index] = seconds, time.monotonic() + seconds
         self._backoffs[task.index] = asyncio.get_running_loop().call_later(seconds, self._vacate, task)
 

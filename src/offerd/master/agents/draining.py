@@ -9,7 +9,7 @@ from offerd.master.agents.drain_notices import give_notices, notice_left
 from offerd.master.agents.removal import mark_gone
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent
-from offerd.master.tasks.kills import shut_down_executor
+from offerd.master.tasks.kills import EXECUTOR_TIMEOUT_SECONDS, shut_down_executor
 from offerd.model.errors import InvalidError
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
@@ -17,7 +17,6 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Call
 
-EXECUTOR_TIMEOUT_SECONDS = 10  # How long an executor may outlast its tasks' grace periods in a forced drain.
 MIN_WAIT_SECONDS = 0.001  # A timer that rounding makes a little early is set again for at least this long.
 
 
