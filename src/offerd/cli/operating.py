@@ -12,7 +12,7 @@ from offerd.cli.options import DEFAULT_ROWS
 from offerd.cli.terminal.tables import note, print_json, printable
 from offerd.client.operator.lookup import short_id
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import Page
+from offerd.client.records import Page
 from offerd.model.errors import InvalidError
 from offerd.model.units import format_time
 

@@ -6,9 +6,10 @@ async with offerd.Scheduler("127.0.0.1:5050", "hello") as scheduler:
         print(task.index, task.state, task.exit_code)
 
 `scheduler/` subscribes a framework and gets offers for the jobs that `jobs/` describes, and `futures/` runs Python
-functions on top of it. `executor` is for custom executors. `operator/` reads and changes the cluster, and
-`cluster_events` has its events. `sandbox`, `containers` and `copying` reach a task through its agent. `workloads/`
-hands jobs, services and schedules to the jobs framework, and `uploads/` sends their files. All use `connection/`.
+functions on top of it. `executor` is for custom executors. `operator/` reads and changes the cluster; `records` has
+its results, and `cluster_events` its events. `sandbox`, `containers` and `copying` reach a task through its agent.
+`workloads/` hands jobs, services and schedules to the jobs framework, and `uploads/` sends their files. All use
+`connection/`.
 
 `__init__.pyi` lists the names. Each is loaded on first use, so that a program pays only for what it uses.
 """

@@ -9,6 +9,7 @@ from yarl import URL
 from offerd.archive import Unpacker
 from offerd.client.connection.http import Http
 from offerd.model.errors import InvalidError, NotFoundError, UnsupportedError
+from offerd.model.phrases import NO_ENDPOINT
 from offerd.model.uploads import FOLDER
 from offerd.net.client import ClientResponse
 
@@ -26,7 +27,7 @@ async def copy_out(http: Http, agent_url: str, sandbox: str, path: str, target: 
             async with http.open(url, None, {}) as response:
                 return await _unpack(response, target)
         except NotFoundError as error:
-            if "No endpoint" in str(error):
+            if NO_ENDPOINT in str(error):
                 raise UnsupportedError("Its agent is of a version of offerd that cannot copy. Upgrade it.") from None
     raise NotFoundError(f"Its sandbox has no {path or '.'!r}, or has been cleaned up.")
 

@@ -24,6 +24,7 @@ from offerd.model.listings.jobs import (
     JobState,
     ScheduleRecord,
 )
+from offerd.model.phrases import NO_ENDPOINT
 from offerd.wire.steps import Steps
 
 _Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)]
@@ -160,7 +161,7 @@ def find_route(is_change: bool, path: str) -> Route:
         return routes[path]
     if path in others:
         raise InvalidError(f"/offerd/jobs{path} takes a {'GET' if is_change else 'POST'}.")
-    raise NotFoundError(f"No endpoint at {'/offerd/jobs' + path[:100]!r}")
+    raise NotFoundError(f"{NO_ENDPOINT} {'/offerd/jobs' + path[:100]!r}")
 
 
 def subject_of(given: Input | None, result: object) -> str:

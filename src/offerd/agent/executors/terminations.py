@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from offerd.agent.host import ProcessReport
 from offerd.agent.state.records import Executor, Task, Termination
+from offerd.model.phrases import LAUNCH_FAILED
 from offerd.wire.proto import mesos_pb2 as pb
 
 _SIGNAL_BITS, _CORE_BIT = 0x7F, 0x80
@@ -68,4 +69,4 @@ def without_status(report: ProcessReport) -> Termination:
 
 def launch_failure(cause: str) -> Termination:
     reason = pb.TaskStatus.REASON_CONTAINER_LAUNCH_FAILED
-    return Termination(pb.TASK_FAILED, reason, f"Failed to launch container: {cause}")
+    return Termination(pb.TASK_FAILED, reason, f"{LAUNCH_FAILED}: {cause}")

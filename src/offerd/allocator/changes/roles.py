@@ -15,11 +15,12 @@ from offerd.allocator.state.quotas import GuaranteeSums, add_guarantees
 from offerd.allocator.state.records import Offer, Role
 from offerd.allocator.state.roles import NO_QUOTA, Quota
 from offerd.model.errors import InvalidError
+from offerd.model.phrases import FORCE_FLAG
 from offerd.model.resources.algebra import Quantities, format_scalar
 from offerd.model.roles import DEFAULT_ROLE, parent_of, validate_role
 from offerd.wire.steps import Job, Steps, finish
 
-_USE_FORCE = "(use 'force' flag to bypass this check)"
+_USE_FORCE = f"(use {FORCE_FLAG} to bypass this check)"
 MAX_NAMED = 10
 MAX_SHOWN = 100
 

@@ -9,10 +9,11 @@ from offerd.cli.options import Parser, checked
 from offerd.cli.terminal.formats import amounts, number
 from offerd.cli.terminal.tables import note, print_json, print_table, say
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import Quota
+from offerd.client.records import Quota
 from offerd.model.errors import InvalidError
 from offerd.model.listings.records import Amounts, as_json
 from offerd.model.parsers import with_megabytes
+from offerd.model.phrases import FORCE_FLAG
 from offerd.model.resources.algebra import to_float
 from offerd.model.roles import lineage
 from offerd.model.units import format_time, parse_time_limit
@@ -94,7 +95,7 @@ async def _set_quota(operator: Operator, options: argparse.Namespace) -> tuple[d
             role, guarantees=guarantees, limits=limits, max_run_time=run_time, force=options.force
         )
     except InvalidError as error:  # The master has Mesos's words, which name a field of its call.
-        raise InvalidError(str(error).replace("'force' flag", "--force")) from None
+        raise InvalidError(str(error).replace(FORCE_FLAG, "--force")) from None
     quotas, times = await _read_quotas(operator)
     new = quotas.get(role, Quota())
     if options.guarantee:

@@ -21,6 +21,7 @@ from offerd.client.operator.lookup import locate_task
 from offerd.client.racing import race
 from offerd.client.workloads.client import JobsClient
 from offerd.model.errors import InvalidError, OfferdError
+from offerd.model.phrases import LAUNCH_FAILED
 
 EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 126, 127
 
@@ -37,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         return with_client(options, _run)
     except OfferdError as error:
-        if not (cause := str(error).partition("Failed to launch container")[2].lower()):
+        if not (cause := str(error).partition(LAUNCH_FAILED)[2].lower()):
             raise
         fail("exec", error)
         return EXIT_NOT_FOUND if any(words in cause for words in _NOT_FOUND) else EXIT_CANNOT_RUN

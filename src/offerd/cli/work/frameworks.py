@@ -10,7 +10,7 @@ from offerd.cli.terminal import formats
 from offerd.cli.terminal.tables import note, print_fields, print_table, say
 from offerd.client.operator.lookup import find_framework
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import Page
+from offerd.client.records import Page
 from offerd.model.listings.jobs import FRAMEWORK_PREFIX
 from offerd.model.listings.records import FRAMEWORK_STATES, LIVE_STATES, FrameworkDetail, FrameworkRecord
 

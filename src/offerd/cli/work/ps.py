@@ -9,7 +9,7 @@ from offerd.cli.terminal import formats
 from offerd.cli.terminal.tables import note, print_fields, print_table
 from offerd.client.operator.lookup import find_agent, find_framework, locate_task
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import Page
+from offerd.client.records import Page
 from offerd.model.listings.records import TaskDetail, TaskRecord
 
 _STATES = (

@@ -14,6 +14,7 @@ from yarl import URL
 
 from offerd.client.connection.login import Login
 from offerd.model import errors
+from offerd.model.phrases import SPEAKS_TLS
 from offerd.net.client import BrokenConnectionError, ClientConnection, ClientResponse
 from offerd.wire.errors import WireError
 
@@ -253,7 +254,7 @@ class Http:
             reason = _NOT_SENT[self._peer] if self._login.config.principal else _NO_CREDENTIALS
         elif response.status == 401 and self._peer == "master":
             reason = f"{reason.partition(': ')[0].rstrip('.') or 'it refuses your credentials'}. {_WRONG_CREDENTIALS}"
-        elif response.status == 400 and reason.startswith("This port speaks TLS"):
+        elif response.status == 400 and reason.startswith(SPEAKS_TLS):
             reason = _NEEDS_TLS
         kind = _ERRORS.get(response.status, errors.InvalidError if response.status < 500 else errors.UnavailableError)
         return kind(f"The {self._name(response.url)} answered {response.status}: {reason or 'no reason was given'}")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from offerd.client.connection.master import MasterConnection
-from offerd.client.operator.records import Page
+from offerd.client.records import Page
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.listings.records import (
     AgentDetail,

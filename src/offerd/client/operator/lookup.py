@@ -7,7 +7,7 @@ from math import inf
 from typing import TypeVar
 
 from offerd.client.operator.listings import Listings
-from offerd.client.operator.records import Page
+from offerd.client.records import Page
 from offerd.model.errors import AmbiguousError, InvalidError, NotFoundError
 from offerd.model.listings.records import AgentRecord, FrameworkRecord, TaskDetail, TaskRecord
 

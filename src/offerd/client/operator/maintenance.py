@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from offerd.client.operator.listings import Listings
-from offerd.client.operator.records import Machine, Maintenance
+from offerd.client.records import Machine, Maintenance
 from offerd.model.errors import NotFoundError
 
 

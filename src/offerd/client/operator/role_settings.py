@@ -5,7 +5,7 @@ from math import inf
 from typing import Any
 
 from offerd.client.operator.listings import Listings
-from offerd.client.operator.records import Quota
+from offerd.client.records import Quota
 from offerd.model.errors import InvalidError
 from offerd.model.listings.records import Amounts
 from offerd.model.parsers import NANOSECONDS

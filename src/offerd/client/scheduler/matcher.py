@@ -16,6 +16,7 @@ from offerd.client.jobs.placement import MergedOffer, Place, merge_offers
 from offerd.client.scheduler.pace import Pace
 from offerd.client.scheduler.queues import RequestQueue, WaitingJob, WaitingJobs, are_related
 from offerd.model.errors import InvalidError, OfferdError
+from offerd.model.phrases import INVALID_REQUEST
 from offerd.model.services import Clock, Timer
 from offerd.model.slots.queues import MAX_COUNT
 from offerd.model.slots.series import can_pass_on
@@ -29,7 +30,7 @@ GATHER_SECONDS = (5.0, 15.0)
 # Each call repeats all open requests, so the more there are, the longer changes are gathered for the next one.
 PAUSE_SECONDS_PER_REQUEST = 0.0005
 # How the master refuses a REQUEST call for one of the requests that `queues` names.
-_REFUSED_REQUEST = re.compile(r"Invalid request '([\w-]+-\d+)': (.+)")
+_REFUSED_REQUEST = re.compile(rf"{INVALID_REQUEST} '([\w-]+-\d+)': (.+)")
 _ENDED = TERMINAL_TASK_STATES | PARTITION_AWARE_STATES
 
 Operation = pb.Offer.Operation

@@ -22,6 +22,7 @@ from offerd.client.connection.http import ELECTION_SECONDS, PROTOBUF, RESPONSE_S
 from offerd.client.connection.leader import Leader
 from offerd.client.racing import race
 from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
+from offerd.model.phrases import FRAMEWORK_REMOVED
 from offerd.net.client import ClientResponse
 from offerd.wire import recordio
 from offerd.wire.proto.mesos_pb2 import FrameworkInfo
@@ -47,7 +48,7 @@ class FrameworkError(OfferdError):
 
     @property
     def is_removed(self) -> bool:
-        return "has been removed" in str(self)
+        return FRAMEWORK_REMOVED in self.reason
 
 
 class _RefusedCallError(Exception):

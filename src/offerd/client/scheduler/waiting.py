@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Callable
 
 from offerd.client.jobs.placement import explain_obstacle
 from offerd.client.jobs.request import Request
-from offerd.client.operator.records import without_numbers
 from offerd.client.scheduler.scheduler import Scheduler
 from offerd.model.errors import OfferdError
+from offerd.model.phrases import without_numbers
 
 FIRST_LOOK_SECONDS = 0.3
 STALL_SECONDS = 2.0

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
-from offerd.client.operator.records import Page
+from offerd.client.records import Page
 from offerd.client.uploads.upload import Upload
 from offerd.client.workloads.connection import JobsConnection
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError, OfferdError

@@ -28,6 +28,7 @@ from offerd.master.views.metrics import election_metrics
 from offerd.model.access.evaluator import Evaluator
 from offerd.model.errors import ConflictError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.metrics import Samples
+from offerd.model.phrases import NO_ENDPOINT
 from offerd.model.services import address_of
 from offerd.net.http import ACCEPTED, Request, Response
 from offerd.net.libprocess.link import CONNECT_SECONDS
@@ -260,7 +261,7 @@ class Standby:
 
     def _pass_on(self, request: Request) -> Response:
         if not request.target.startswith(b"/"):  # Anything else would become part of the leader's address.
-            raise NotFoundError(f"No endpoint at {request.path!r}")
+            raise NotFoundError(f"{NO_ENDPOINT} {request.path!r}")
         return self._redirect(quote(request.target, _URL_PUNCTUATION))
 
     def _redirect(self, target: str) -> Response:

@@ -22,6 +22,7 @@ from offerd.daemons.master.jobs.channel import Agents, Channel, Config, ListAgen
 from offerd.jobs.daemon.bugs import call_core
 from offerd.jobs.state.world import ListedAgent, Listener
 from offerd.model.errors import OfferdError, UnavailableError
+from offerd.model.phrases import FAILED_OVER
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Response
 from offerd.wire.proto.scheduler_pb2 import Call
@@ -70,7 +71,7 @@ class MasterLink:
                 await self._subscribe()
             except OfferdError as error:
                 error.__traceback__ = None  # It would be in a cycle, as in `Subscription.run`.
-                if "Framework failed over" in str(error):  # A subscription of a framework that has died came late.
+                if FAILED_OVER in str(error):  # A subscription of a framework that has died came late.
                     call_core(self._listener.lost)
                 elif not isinstance(error, UnavailableError):
                     self._subscription = None  # It refers back to this object.

@@ -21,6 +21,7 @@ from offerd.jobs.state.world import Link, World
 from offerd.model.errors import OfferdError
 from offerd.model.listings.jobs import FRAMEWORK_PREFIX, AttemptState, Wait
 from offerd.model.parsers import NANOSECONDS
+from offerd.model.phrases import FRAMEWORK_REMOVED
 from offerd.model.services import Timer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call, Event
@@ -200,7 +201,7 @@ class Framework:
         log.warning("the master rejected a framework", framework_id=self._stored.id, reason=reason)
         self.lost()
         self._link, self._rejection = None, reason
-        is_removed = "has been removed" in reason
+        is_removed = FRAMEWORK_REMOVED in reason
         # A kill cannot be sent without a subscription. The task is killed if it turns up again.
         for attempt in [it for it in self.attempts.values() if is_removed or it.is_killed]:
             if not attempt.is_lost:

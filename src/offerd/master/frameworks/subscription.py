@@ -5,7 +5,7 @@ import structlog
 from offerd.allocator import Subscription
 from offerd.master import events
 from offerd.master.frameworks.owners import check_claim, record_owner
-from offerd.master.frameworks.teardown import FRAMEWORK_REMOVED, drop_stream, expire_in, forget_excess, holds_nothing
+from offerd.master.frameworks.teardown import drop_stream, expire_in, forget_excess, holds_nothing
 from offerd.master.operations.status_updates import claim_orphaned_operations
 from offerd.master.state.lifecycle import FrameworkChange
 from offerd.master.state.master import Master
@@ -16,6 +16,7 @@ from offerd.master.views.operator import publish_framework
 from offerd.model.access.audit import audit
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.history import History
+from offerd.model.phrases import FAILED_OVER, FRAMEWORK_REMOVED
 from offerd.model.services import EventStream
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
@@ -23,7 +24,6 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
 from offerd.wire.steps import Job
 
-FAILED_OVER = "Framework failed over"
 LOGGED_ROLES = 20
 LARGE_INFO_BYTES = 64 << 10
 MAX_HISTORY_BYTES = 32 << 20  # The bound on one framework's completed tasks.

@@ -14,13 +14,13 @@ from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework, tenant_of
 from offerd.master.tasks.accounting import complete_task, complete_unreachable, declare_state, remove_executor
 from offerd.model.errors import InvalidError
+from offerd.model.phrases import FRAMEWORK_REMOVED
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Job
 
 BY_ITSELF = "its scheduler tore it down"
-FRAMEWORK_REMOVED = "Framework has been removed"  # Marathon matches this exact text.
 _TOO_MANY_ABSENT = "its owner has too many frameworks with neither a scheduler nor tasks; it may subscribe again"
 
 log = structlog.get_logger()

@@ -13,6 +13,7 @@ from typing import Any
 
 import structlog
 
+from offerd.model.phrases import SPEAKS_TLS
 from offerd.net.callers import is_own_address, owner_of_socket
 from offerd.net.http import Answer, Handler, HttpError, Request, Response
 from offerd.net.limits import ServerLimits
@@ -128,4 +129,4 @@ def _serve_without_tls(tls: Tls, handler: Handler, request: Request) -> Answer:
         return handler(request)
     log.warning("no TLS with a caller", ip=request.peer.ip, reason="it speaks plain HTTP")
     request.keep_alive = False
-    raise HttpError(400, "This port speaks TLS: use https://")
+    raise HttpError(400, f"{SPEAKS_TLS}: use https://")

@@ -6,6 +6,7 @@ from urllib.parse import unquote
 from msgspec import Struct
 
 from offerd.model.errors import NotFoundError, UnavailableError
+from offerd.model.phrases import NO_ENDPOINT
 from offerd.net.http import ACCEPTED, Answer, Handler, HttpError, Request
 from offerd.net.server.bodies import unpack
 from offerd.wire.cache import BoundedCache
@@ -63,5 +64,5 @@ class Router:
             path = path.removeprefix(self._prefix)
         matching = [known for known in self._routes if f"{path}/".startswith(f"{known}/")]
         if not matching:
-            raise NotFoundError(f"No endpoint at {asked!r}")
+            raise NotFoundError(f"{NO_ENDPOINT} {asked!r}")
         return self._routes[max(matching, key=len)]

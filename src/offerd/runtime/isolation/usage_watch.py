@@ -25,7 +25,7 @@ from offerd.runtime.isolation.usage import Usage
 from offerd.runtime.settings import RuntimeSettings
 from offerd.runtime.supervisor.cgroups.layout import CgroupLayout, enclosing
 from offerd.runtime.supervisor.cgroups.task_cgroups import Cgroups
-from offerd.runtime.supervisor.protocol import MEGABYTE, CgroupLimits
+from offerd.runtime.supervisor.protocol import CAP_EXCEEDED, MEGABYTE, CgroupLimits
 from offerd.runtime.supervisor_client import SupervisorClient
 
 log = structlog.get_logger()
@@ -72,7 +72,7 @@ class UsageWatch:
     def explain_limitation(self, report: ProcessReport) -> ProcessReport:
         """The supervisor reports any cap as the task's request. Reword that if the cap was the agent's whole memory."""
         container = self._containers.get(report.key)
-        capped = re.fullmatch(r"Memory limit exceeded: Requested: (\d+)MB.*", report.error)
+        capped = re.fullmatch(rf"{CAP_EXCEEDED}(\d+)MB.*", report.error)
         if container and capped:
             top = container.parent or container
             ceiling = limits_of(top.allotment, self._settings).get("mem_ceiling", 0)

@@ -17,6 +17,7 @@ from typing import BinaryIO
 
 from offerd.agent.host import Run
 from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, OfferdError
+from offerd.model.phrases import IS_DIRECTORY, LEAVES_SANDBOX
 from offerd.runtime.sandboxes.directories import Sandboxes
 from offerd.runtime.supervisor.protocol import AnchoredPath
 from offerd.runtime.supervisor.system.linux import opened, reopen
@@ -42,7 +43,7 @@ def open_regular(path: AnchoredPath) -> BinaryIO:
     with _file_errors("/".join(path)), opened(path) as descriptor:
         mode = os.fstat(descriptor).st_mode
         if not stat.S_ISREG(mode):  # Opening a pipe would block the agent.
-            raise InvalidError(f"Cannot read a {'directory' if stat.S_ISDIR(mode) else 'special file'}.")
+            raise InvalidError(IS_DIRECTORY if stat.S_ISDIR(mode) else "Cannot read a special file.")
         return os.fdopen(reopen(descriptor), "rb", buffering=0)
 
 
@@ -127,7 +128,7 @@ class SandboxFiles:
         for root in (sandbox, *map(str, self._volumes(sandbox).values())):
             if target.is_relative_to(real_root := os.path.realpath(root)):
                 return [real_root, *target.relative_to(real_root).parts]
-        raise InvalidError(f"'{path}' leads out of its sandbox.")
+        raise InvalidError(f"'{path}' {LEAVES_SANDBOX}")
 
     def _split(self, path: str) -> tuple[str, Sequence[str]]:
         if "\0" in path or len(path) > MAX_PATH_LENGTH:

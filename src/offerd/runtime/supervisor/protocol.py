@@ -28,6 +28,8 @@ JOURNAL_NAME = f"{JOURNAL_PREFIX}{VERSION}"
 LAYOUT_NAME = f"cgroups.v{VERSION}"
 EPILOGUE_NAME = "epilogue"  # A shell script of the agent's, which the supervisor runs before it exits.
 
+CAP_EXCEEDED = "Memory limit exceeded: Requested: "  # Mesos's words, as the start of an `error`. The cap follows.
+
 MEGABYTE = 1 << 20
 UNLIMITED = 1 << 62  # Bytes. For no limit, cgroups v1 shows a little under 2**63, and v2 a word.
 

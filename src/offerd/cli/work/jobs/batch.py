@@ -14,8 +14,8 @@ from offerd.cli.terminal import formats
 from offerd.cli.terminal.tables import note, print_fields, print_json, print_table, say
 from offerd.cli.work.jobs import common
 from offerd.cli.work.task_options import add_task_options, advice_on_files, parse_with_command, template_of
-from offerd.client.operator.records import Page
 from offerd.client.racing import map_concurrently
+from offerd.client.records import Page
 from offerd.client.workloads.client import JobsClient
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.listings.jobs import AttemptState, JobRecord, JobState

@@ -14,11 +14,11 @@ from offerd.cli.operating import operate_as
 from offerd.cli.terminal import formats
 from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.tables import note, print_table
-from offerd.client.operator.records import without_numbers
 from offerd.client.racing import map_concurrently
 from offerd.client.workloads.client import JobsClient
 from offerd.model.errors import NotFoundError, OfferdError
 from offerd.model.listings.jobs import AttemptRecord, JobRecord, ServiceRecord
+from offerd.model.phrases import without_numbers
 from offerd.model.units import format_time
 
 if TYPE_CHECKING:

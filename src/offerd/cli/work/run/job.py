@@ -36,7 +36,7 @@ TEARDOWN_SECONDS = 5
 MAX_FAILURES_SHOWN = 20
 MAX_PUBLISHERS_SHOWN = 20
 PROGRESS_SECONDS = 0.25
-_PLAIN_EXIT = re.compile(r"Command exited with status \d+")
+_PLAIN_EXIT = re.compile(r"Command exited with status \d+")  # Mesos's words. They add nothing to the exit code.
 
 
 async def run(options: argparse.Namespace, cluster: "LocalCluster | None") -> int:

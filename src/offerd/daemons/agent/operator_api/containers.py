@@ -19,6 +19,7 @@ from offerd.daemons.agent.operator_api.process_io import OutputResponse, copy_lo
 from offerd.daemons.agent.operator_api.sessions import Sessions
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError, UnavailableError, UnsupportedError
 from offerd.model.identifiers import validate_id
+from offerd.model.phrases import LAUNCH_FAILED
 from offerd.net.http import ACCEPTED, OK, Response, Takeover
 from offerd.runtime.sandboxes.directories import Sandboxes
 from offerd.wire.proto import mesos_pb2 as pb
@@ -71,10 +72,10 @@ class ContainerApi:
         try:
             container = api_containers.launch(agent, call, parent)
         except HostError as error:
-            raise InvalidError(f"Failed to launch container: {error}") from None
+            raise InvalidError(f"{LAUNCH_FAILED}: {error}") from None
         report = await self._waits.until(container, lambda it: bool(it.pid) or not it.running)
         if report.pid <= 0:
-            raise InvalidError(f"Failed to launch container: {report.error or 'it was killed first'}")
+            raise InvalidError(f"{LAUNCH_FAILED}: {report.error or 'it was killed first'}")
         return OK
 
     def launch_nested(self, call: Call.LaunchNestedContainer) -> Awaitable[Response]:
@@ -160,7 +161,7 @@ class ContainerApi:
     def _admit(self, call: Call.LaunchContainer, parent: Executor | ApiContainer | None) -> None:
         _validate(call.container_id)
         if lacking := list(unsupported_in_launch(call)):
-            raise InvalidError(f"Failed to launch container: offerd does not support {', '.join(lacking)}")
+            raise InvalidError(f"{LAUNCH_FAILED}: offerd does not support {', '.join(lacking)}")
         is_default = isinstance(parent, Executor) and parent.kind is ExecutorKind.DEFAULT
         if parent and not parent.launched and not is_default:
             raise ConflictError(f"Container {parent.name} has not started yet")

@@ -20,6 +20,7 @@ from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import ApiContainer, Executor
 from offerd.daemons.agent.operator_api.process_io import Deliver, OutputResponse, Stream
 from offerd.model.errors import ConflictError, InvalidError, UnavailableError, UnsupportedError
+from offerd.model.phrases import LAUNCH_FAILED
 from offerd.net.http import Takeover
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call, ProcessIO
@@ -197,7 +198,7 @@ class Sessions:
         try:
             await session.started.wait()
             if session.report and session.report.pid <= 0:
-                raise InvalidError(f"Failed to launch container: {session.report.error}")
+                raise InvalidError(f"{LAUNCH_FAILED}: {session.report.error}")
         except BaseException:
             self._end(session)
             raise

@@ -9,6 +9,7 @@ from functools import partial
 import msgspec
 from google.protobuf.message import DecodeError
 
+from offerd.model.phrases import LEAVES_SANDBOX
 from offerd.net.client import CONNECT_SECONDS, BrokenConnectionError, ClientConnection, ClientResponse
 from offerd.net.http import HttpError
 from offerd.net.tls import Tls
@@ -96,6 +97,6 @@ def _refusal(status: int, body: bytes) -> HttpError:
         return HttpError(403, f"The agent wants credentials of its own. {remedy}", Offerd_Agent_Login="needed")
     if status == 404:
         return HttpError(404, "The agent has no such file. It may not be written yet, or have been cleaned up.")
-    if reason.endswith("leads out of its sandbox."):  # The agent's own words begin with a very long path.
+    if reason.endswith(LEAVES_SANDBOX):  # The agent's own words begin with a very long path.
         return HttpError(status, "This is a link to a place outside the sandbox, so the agent does not follow it.")
     return HttpError(status if status in (400, 403) else BAD_GATEWAY, f"The agent refuses: {reason or status}")

@@ -22,6 +22,7 @@ from offerd.master.views.usage import usage, usage_csv
 from offerd.model import parsers
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.listings.query import Query
+from offerd.model.phrases import NO_ENDPOINT
 from offerd.net.http import Answer, Request, Response
 from offerd.wire.codec import JSON
 
@@ -92,7 +93,7 @@ def _seconds(text: str) -> float:
 
 def _page(images: str, request: Request) -> Response:
     if request.path != "/" or request.method.decode() not in READS:
-        raise NotFoundError(f"No endpoint at {request.path!r}")
+        raise NotFoundError(f"{NO_ENDPOINT} {request.path!r}")
     return _responses(images)["index.html"]
 
 

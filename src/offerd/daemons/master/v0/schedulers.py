@@ -21,6 +21,7 @@ from offerd.master.validation.authorization import apply_user_defaults
 from offerd.master.validation.frameworks import Parsed, read_subscription
 from offerd.model.access.rate_limits import Throttles
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnavailableError, UnsupportedError
+from offerd.model.phrases import FAILED_OVER
 from offerd.model.services import address_of
 from offerd.net.auth.cram_md5 import Authenticator
 from offerd.net.auth.driver_tokens import DriverTokens
@@ -251,7 +252,7 @@ class Schedulers:
         resuming = False
         if known and not known.recovered and not force:
             if known.pid != pid:  # This scheduler was cut off, and another has taken its place.
-                raise self.abort(pid, ForbiddenError("Framework failed over"))
+                raise self.abort(pid, ForbiddenError(FAILED_OVER))
             resuming = True
         _set_digest(info, self.tokens.digest_for(pid) if needs_token else b"")
         token_field = self.tokens.field_for(pid) if needs_token else b""

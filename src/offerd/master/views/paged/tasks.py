@@ -21,6 +21,7 @@ from offerd.model.legacy_json import labels_json, quantities_json, resources_jso
 from offerd.model.listings.from_messages import task_detail, work_of
 from offerd.model.listings.query import TASK_STATE_WORDS, Query
 from offerd.model.listings.records import TaskRecord, as_json
+from offerd.model.phrases import NO_TASK
 from offerd.model.resources.decoding import decode_entry, from_entries
 from offerd.model.services import address_of
 from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
@@ -65,7 +66,7 @@ def find(master: Master, query: Query) -> Steps[tuple[Framework, TaskListing]]:
     """Find the last task to have had the query's ID."""
     groups = yield from _select(master, Query(id=query.id, framework=query.framework))
     if not (newest := (yield from _newest(groups, 0, 1))):
-        raise NotFoundError(f"There is no task {ids.text(query.id)!r}. Of those that have ended, only some are kept.")
+        raise NotFoundError(f"{NO_TASK} {ids.text(query.id)!r}. Of those that have ended, only some are kept.")
     return newest[0]
 
 

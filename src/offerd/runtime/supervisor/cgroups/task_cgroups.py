@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from offerd.runtime.supervisor.cgroups.layout import UNIFIED, CgroupLayout, enclosing, pids_of, remove_or_kill
-from offerd.runtime.supervisor.protocol import MEGABYTE, UNLIMITED, CgroupLimits
+from offerd.runtime.supervisor.protocol import CAP_EXCEEDED, MEGABYTE, UNLIMITED, CgroupLimits
 from offerd.runtime.supervisor.system import procfs
 
 PERIOD_MICROSECONDS = 100_000  # The kernel's default.
@@ -112,7 +112,7 @@ class Cgroups:
         used = f" Maximum Used: {peak // MEGABYTE}MB" if peak else ""
         if not any(map(self._has_reached_cap, {cgroup, cgroup.partition("/")[0]})):
             return f"Memory limit exceeded: the agent or its machine ran out of memory.{used}"
-        return f"Memory limit exceeded: Requested: {cap // MEGABYTE}MB{used}"
+        return f"{CAP_EXCEEDED}{cap // MEGABYTE}MB{used}"
 
     @cached_property
     def _max_pids(self) -> int:

@@ -3,6 +3,7 @@
 from itertools import count
 
 from offerd.model.errors import require
+from offerd.model.phrases import FAILED_OVER
 from offerd.model.resources.decoding import from_messages
 from offerd.model.tasks import TERMINAL_OPERATION_STATES, TERMINAL_TASK_STATES
 from offerd.simulator.faults.actors.launches import OfferUse, gang_request
@@ -157,7 +158,7 @@ class SimulatedFramework:
                 named = [offer.id for offer in event.inverse_offers.inverse_offers]
                 answer = Call.AcceptInverseOffers(inverse_offer_ids=named, filters=pb.Filters(refuse_seconds=30))
                 self._call(Call(type=Call.ACCEPT_INVERSE_OFFERS, accept_inverse_offers=answer))
-            case Event.ERROR if "failed over" not in event.error.message:
+            case Event.ERROR if FAILED_OVER not in event.error.message:
                 was_removed = self.info.id.value in self._env.oracle.removed_frameworks
                 require(was_removed, "a framework was refused for no reason", error=event.error.message)
                 self._forget_identity()
