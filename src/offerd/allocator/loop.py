@@ -86,7 +86,7 @@ class AllocationLoop:
         if state.time.due_at <= now:
             self._fire_timers()
         commit, monotonic = self._stages.commit, self._clock.monotonic
-        deadline = monotonic() + SLICE_SECONDS
+        deadline = now + SLICE_SECONDS
         if state.queue.dirty and commit.stale:
             changes.offer_timeouts.recheck_stale()
         if changes.offer_timeouts.next_time() <= now:

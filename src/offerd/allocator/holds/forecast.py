@@ -98,7 +98,7 @@ class Forecaster:
     def _youngest(self, hold: Hold, scope: Role, lacking: Vector) -> list[Allocation] | None:
         """Return tasks that would give back what is lacking. Young ones are the least likely to be services."""
         clients = self._state.clients.members(without(scope.mask, self._within_guarantee(hold, scope, lacking)))
-        by_client = [reversed(client.allocations) for client in clients]
+        by_client = [reversed(client.allocations) for client in clients if client.allocations]
         tasks = []
         for allocation in merge(*by_client, key=attrgetter("started"), reverse=True):
             if not lacking:

@@ -40,7 +40,7 @@ class Matcher:
         self._vectors, self._agents, self._queue, self._index = state.vectors, state.agents, state.queue, state.requests
         self._cut, self._commit, self._feasibility = stages.cut, stages.commit, stages.feasibility
         self._searching = state.requests.searching
-        self._unbegun = RequestSet()  # Those whose search has yet to take its first step.
+        self._begun = RequestSet()  # The open requests whose search has taken its first step, or has ended.
         self._departures = 0  # Agents that have left since waiting gangs last forgot such agents.
 
     # Opening and closing
@@ -83,6 +83,7 @@ class Matcher:
                 continue
             if alike := searched.get(request.key):
                 self._index.add(request)
+                self._begun.add(request)
                 request.take_over(alike.popleft() if request.is_gang else alike[0])
             else:
                 self.open(request)
@@ -122,7 +123,8 @@ class Matcher:
         request.found = request.new_placement() if request.is_gang else None
         request.search, request.plan, request.may_borrow = self._search(request), None, False
         self._searching.add(request)
-        self._unbegun.add(request)
+        if request in self._begun:
+            self._begun.remove(request)
         self._holds.reconsider(request.client)
 
     def restart_searches(self) -> None:
@@ -159,6 +161,8 @@ class Matcher:
     def _close(self, request: Request) -> None:
         if request in self._index.open:
             self._index.remove(request)
+        if request in self._begun:
+            self._begun.remove(request)
         if request.holds:
             self._holds.pass_on(request, self._index.like(request))
         request.found = request.plan = None
@@ -180,8 +184,7 @@ class Matcher:
             if client.role.own in self._index.priorities
             else next(iter(requests))
         )
-        if request in self._unbegun:
-            self._unbegun.remove(request)
+        self._begun.add(request)
         agent = next(request.search, False) if request.search else False
         if agent is False:
             self._end_search(request)
@@ -195,10 +198,7 @@ class Matcher:
 
     def will_search(self, requesters: int) -> bool:
         """Whether all requests of these clients are about to search, and will then choose the agents that suit best."""
-        if requesters & self._unbegun.mask != requesters:
-            return False
-        unbegun, every = self._unbegun.by_client, self._index.open.by_client
-        return all(len(unbegun[it]) == len(every[it]) for it in self._state.clients.members(requesters))
+        return not requesters & self._begun.mask
 
     def _search(self, request: Request) -> Iterator[Agent | None]:
         """Yield the agents on which a slot may be free, and None wherever a long search may pause."""
@@ -255,8 +255,6 @@ class Matcher:
         if request.search is not None:
             request.search = None
             self._searching.remove(request)
-            if request in self._unbegun:
-                self._unbegun.remove(request)
 
     # Answering
 
@@ -381,7 +379,7 @@ class Matcher:
     def _left_to_spread(self, request: Request, agent: Agent) -> float:
         if request.spread is None:
             return inf
-        if request in self._unbegun:
+        if request not in self._begun:
             return 0
         return request.spread_most - request.spread_counts[agent.facts.values.get(request.spread, "")]
 

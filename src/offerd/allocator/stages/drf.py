@@ -37,7 +37,7 @@ from offerd.allocator.state.structures.vectors import CPUS_AND_MEM
 
 SKIPS_PER_RATING = 32  # Skipping this many queue entries costs as much as rating one client.
 MANY_CLIENTS = 2000  # Fewer can all be rated in one turn.
-RATINGS_PER_TURN = 1000
+RATINGS_PER_TURN = 400
 
 # `needs` packs three counts of clients into each lane, so that one addition keeps them all: those that use the
 # resource, those that rely on it (see the floor, above), and those that never launched.

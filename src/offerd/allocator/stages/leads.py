@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
 from math import copysign, inf
+from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 from offerd.allocator.constants import (
@@ -43,6 +44,7 @@ class _Answer(NamedTuple):
 
 
 _Answers: TypeAlias = dict[Node, _Answer]
+_Ranked: TypeAlias = list[tuple[float, float, int]]  # The weighted share, weight and mask of siblings, in order.
 
 
 class Leads:
@@ -143,12 +145,15 @@ class Leads:
             yield from self._pace()
             shares[node] = dominant(node.granted & LANE << shift if _is_parent(node) else node.granted)[0]
         widest = LEAD_RANGE * max(answer.share / node.weight for node, answer in answers.items())
+        sums = sum(shares.values()), sum(it.weight for it in shares)
+        ranked = sorted([(share / it.weight, it.weight, it.mask) for it, share in shares.items()], key=itemgetter(0, 1))
+        yield from self._pace(len(shares))
         levels, contesting = dict[int, float](), sum(contests)
         for node in own:
-            yield from self._pace(1 + len(contests) // CONTESTS_PER_NODE)
-            if (rivals := _linked(node.mask, contests) or contesting) not in levels:
-                levels[rivals] = _level(shares, widest, rivals)
-                yield from self._pace(len(shares))
+            is_contested = node.mask & contesting != 0
+            yield from self._pace(1 + is_contested * len(contests) // CONTESTS_PER_NODE)
+            if (rivals := _linked(node.mask, contests) if is_contested else contesting) not in levels:
+                levels[rivals] = yield from self._level(ranked, *sums, widest, rivals)
             answer, level = answers[node], levels[rivals]
             step, difference = answer.share / node.weight, shares[node] / node.weight - level
             if not step:
@@ -163,6 +168,23 @@ class Leads:
             # It goes on until the lead is gone, since each change of course may leave a machine idle for a while.
             steps = (runs >= 0.5 or node.bias * node.lead > 0) + int(runs / 2)
             self._set_bias(node, copysign(step * min(steps, most_steps), node.lead))
+
+    def _level(self, ranked: _Ranked, total: float, weight: float, widest: float, rivals: int) -> Steps[float]:
+        """Return the weighted share that the `rivals`, and the siblings near them, would have if they divided evenly.
+
+        A sibling that is far away and no rival has other resources: services, say, or agents of its own. If it counted,
+        those with holds would seem to lag for ever, or never.
+        """
+        others, left = deque(ranked), len(ranked)
+        while others and left > 2:
+            yield from self._pace()
+            below, above = total / weight - others[0][0], others[-1][0] - total / weight
+            if max(below, above) <= widest:
+                break
+            its_level, its_weight, mask = others.pop() if above > below else others.popleft()
+            if not mask & rivals:
+                total, weight, left = total - its_level * its_weight, weight - its_weight, left - 1
+        return total / weight
 
     def _contests(self) -> Steps[list[int]]:
         """Return the sets of clients that holds link to each other, by waiting for their tasks or offers."""
@@ -187,23 +209,6 @@ class Leads:
 def _linked(mask: int, contests: list[int]) -> int:
     """Return all who are in a contest with any of these clients. No client is in two contests."""
     return sum([it for it in contests if it & mask])
-
-
-def _level(shares: dict[Node, float], widest: float, rivals: int) -> float:
-    """Return the weighted share that the `rivals`, and the siblings near them, would have if they divided evenly.
-
-    A sibling that is far away and no rival has other resources: services, say, or agents of its own. If it counted,
-    those with holds would seem to lag for ever, or never.
-    """
-    total, weight, left = sum(shares.values()), sum(it.weight for it in shares), len(shares)
-    others = deque(sorted((share / it.weight, it.weight) for it, share in shares.items() if not it.mask & rivals))
-    while others and left > 2:
-        below, above = total / weight - others[0][0], others[-1][0] - total / weight
-        if max(below, above) <= widest:
-            break
-        its_level, its_weight = others.pop() if above > below else others.popleft()
-        total, weight, left = total - its_level * its_weight, weight - its_weight, left - 1
-    return total / weight
 
 
 def _is_parent(node: Node) -> bool:
