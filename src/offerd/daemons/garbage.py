@@ -11,7 +11,6 @@ import ctypes
 import gc
 import time
 from collections.abc import Callable
-from itertools import count
 from pathlib import Path
 
 import structlog
@@ -28,7 +27,6 @@ GROWTH_WITH_MANY_RECORDS = 2.0  # The JSON that readers leave in the records tak
 SETTLING_SECONDS = 120.0  # So that one collection follows a phase of growth.
 LONGEST_WAIT_FOR_IDLE_SECONDS = 300.0
 MAX_CPU_SHARE = 0.002  # Full collections may take this share of the time.
-CHECKS_PER_RELEASE = 12  # Each page that is given back and used again costs a fault.
 LARGEST_HEAP_BLOCK_BYTES, KEPT_FREE_BYTES = 4 << 20, 8 << 20
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
@@ -109,12 +107,12 @@ async def keep_collecting(count_records: Callable[[], int] = lambda: 0) -> None:
             return int(statm.readall().split()[1])
 
         schedule = Schedule(time.monotonic(), resident_pages())
-        for number in count(1):
+        while True:
             before = time.process_time()
             await asyncio.sleep(CHECK_SECONDS)
             start = time.process_time()
             is_idle = start - before < CHECK_SECONDS * IDLE_CPU_SHARE
-            if number % CHECKS_PER_RELEASE == 0 and count_records() <= MANY_RECORDS:  # A larger heap could stall.
+            if count_records() <= MANY_RECORDS:  # A larger heap could stall.
                 release_free_memory()
             if schedule.is_time(time.monotonic(), resident_pages(), is_idle, count_records()):
                 freed, took = collect_everything(), time.process_time() - start

@@ -1,7 +1,6 @@
 """How much of the cluster a framework or a role has: now, or averaged over time."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import chain, repeat
 from math import inf, isnan
 
@@ -14,9 +13,9 @@ from offerd.allocator.state.records import ClusterTotals, Node
 from offerd.allocator.state.structures.timetable import CachedClock
 from offerd.allocator.state.structures.vectors import LANE, WIDTH, Vector, Vectors
 from offerd.model.resources.algebra import to_float
+from offerd.wire.cache import cached, no_size
 
 AGING_SECONDS_PER_CLIENT = 0.001  # Keeps the cost of following decay under a hundredth of a core.
-SIZES_REMEMBERED = 4096
 
 log = structlog.get_logger()
 
@@ -34,7 +33,7 @@ class Shares:
         self._checked_for: Vector = 0
         self._aged_at = -inf
         self._policy_failed = False
-        self.dominant = lru_cache(SIZES_REMEMBERED)(self._dominant)  # The same few sizes of task come again and again.
+        self.dominant = cached(self._dominant, size=no_size)  # The same few sizes of task come again and again.
 
     def rescale(self, clients: int) -> bool:
         """Follow the cluster's size and the passing of time. Return True if every share must be computed again."""
@@ -119,7 +118,7 @@ class Shares:
         self.shifts = [self._vectors[name] for name in totals]
         self._scale = [(self._vectors[name], 1 / total) for name, total in totals.items()]
         self._checked_for = self._cluster.total
-        self.dominant.cache_clear()
+        self.dominant = cached(self._dominant, size=no_size)
         return True
 
     def _floats(self, vector: Vector) -> dict[str, float]:
