@@ -186,6 +186,15 @@ def test_a_change_whose_answer_is_lost_is_made_once(jobs_cluster):
     asyncio.run(work())
 
 
+def test_a_refusal_has_only_the_jobs_frameworks_words(jobs_cluster):
+    async def work():
+        async with offerd.JobsClient(jobs_cluster.address) as client:
+            await client.job("absent")
+
+    with pytest.raises(offerd.NotFoundError, match=r"^There is no job 'absent'"):
+        asyncio.run(work())
+
+
 def test_a_wait_outlasts_the_master(jobs_cluster, tmp_path):
     async def work():
         async with offerd.JobsClient(jobs_cluster.address) as client:
