@@ -234,7 +234,8 @@ def test_agent_with_70_mb_of_labels_returns_to_a_restarted_master(cluster):
     framework = cluster.subscribe(failover_timeout=FOREVER)
     for number in range(7):
         task = framework.task(agent, str(number), cpus=0.1) | {"labels": labels(10 << 20)}
-        framework.launch(agent, task)
+        del task["executor"], task["data"]  # The scripted executor would send each task back in its status.
+        framework.launch(agent, task | {"command": {"value": "sleep 600"}})
         framework.update(str(number), state="TASK_RUNNING")
     cluster.master.restart()
     becomes(lambda: cluster.master.get("/offerd/tasks", state="running", limit=0)["total"], 7)
