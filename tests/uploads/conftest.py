@@ -8,16 +8,22 @@ from harness.cluster import Cluster
 from offerd.cli import main
 
 
-@pytest.fixture(scope="package")
-def shared():
-    """A master that collects quickly, and an agent that any user's task can reach its sandbox on."""
+@contextlib.contextmanager
+def public_cluster(**master_flags):
+    """A master with the jobs framework, and an agent that any user's task can reach its sandbox on."""
     with tempfile.TemporaryDirectory() as name, contextlib.closing(Cluster(Path(name))) as cluster:
         cluster.directory.chmod(0o755)
-        cluster.start_master(jobs=True, upload_gc_delay="1secs", upload_quota="3MB")
+        cluster.start_master(jobs=True, **master_flags)
         (wheels := cluster.directory / "wheels").mkdir()
         no_index = {"UV_OFFLINE": "1", "UV_FIND_LINKS": str(wheels)}
         resources = "cpus:100;mem:8192;disk:64;disk(db):64"
         cluster.agent = cluster.add_agent(resources, executor_environment_variables=no_index)
+        yield cluster
+
+
+@pytest.fixture(scope="package")
+def shared():
+    with public_cluster() as cluster:
         yield cluster
 
 

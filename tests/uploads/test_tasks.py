@@ -3,7 +3,6 @@
 import asyncio
 import os
 import pwd
-import random
 from pathlib import Path
 
 import pytest
@@ -11,9 +10,7 @@ import pytest
 from cli.conftest import terminal  # noqa: F401
 from cli.test_docs import DOCS, check_page
 from harness.jobs import Jobs
-from harness.waiting import becomes, eventually
-from offerd import Command, Request, Scheduler, Upload
-from offerd.model.errors import ConflictError
+from offerd import Command, Request, Scheduler
 from runtime.conftest import base_image, registry  # noqa: F401
 
 from .projects import OFFLINE, tree, wheel, write
@@ -32,15 +29,6 @@ def run_tasks(cluster, command, count=1, user=NOT_ME, disk=0):
             return [(await scheduler.read(it)).decode() if it.succeeded else it.message for it in tasks]
 
     return asyncio.run(run())
-
-
-def stored(cluster):
-    return {path.read_bytes() for path in cluster.directory.glob("master/uploads/*")}
-
-
-def archive_of(folder):
-    upload = Upload.of_folder(folder)
-    return upload.read(0, upload.size)
 
 
 def test_tasks_that_start_together_share_one_fetch_and_have_copies_of_their_own(shared, tmp_path):
@@ -126,43 +114,6 @@ def test_cp(offerd, tmp_path):
     assert not Path("none").exists()
 
 
-def test_an_upload_lasts_as_long_as_work_needs_it(shared, offerd, tmp_path):
-    text = '[service.kept]\ncommand = ["true"]\ncount = 0\nupload = "s"\n'
-    text += '[job.nightly]\ncommand = ["cat", "word"]\nschedule = "@yearly"\nupload = "n"'
-    write(tmp_path, {"in/file.toml": text, "in/s/word": "service", "in/n/word": "nightly", "run/word": "run"})
-    offerd("apply", "in/file.toml")
-    assert offerd("apply", "in/file.toml").count("unchanged") == 2
-    ended = offerd("submit", "--upload", write(tmp_path / "j", {"word": "job"}), "--wait", "cat", "word").strip()
-    assert run_tasks(shared, Command(["cat", "word"], upload="run")) == ["run"]
-    service, nightly, job, run = map(archive_of, ("in/s", "in/n", "j", "run"))
-    shared.master.restart()
-    eventually(lambda: run not in stored(shared))
-    assert {service, nightly, job} <= stored(shared)
-    assert offerd("logs", offerd("trigger", "nightly", "--wait").strip()) == "nightly"
-    assert offerd("logs", offerd("resubmit", ended, "--wait").strip()) == "job"
-    offerd("remove", "kept", "--yes")
-    eventually(lambda: service not in stored(shared))
-
-
-def test_the_quota_gives_up_the_uploads_of_ended_jobs_and_no_others(shared, offerd, tmp_path):
-    for name in "ab":
-        (write(tmp_path, {f"{name}/": ""}) / name / "data").write_bytes(random.Random(name).randbytes(2 << 20))
-    eventually(lambda: sum(map(len, stored(shared))) < 1 << 20)
-    waiting = offerd("submit", "--upload=a", "--cpus=1000", "true").strip()
-    with pytest.raises(ConflictError, match="limit of 3MB"):
-        run_tasks(shared, Command(["true"], upload="b"))
-    offerd("cancel", waiting, "--yes")
-
-    def is_taken():
-        try:
-            return run_tasks(shared, Command(["true"], upload="b"))
-        except ConflictError:
-            return None
-
-    eventually(is_taken)
-    assert "Submit the job again from its folder" in offerd("resubmit", waiting, status=7)
-
-
 def test_the_master_takes_only_what_has_its_digest(shared):
     def send(body, size=4, offset=0, digest="sha256:" + "0" * 64):
         path = f"/offerd/uploads/piece?digest={digest}&size={size}&offset={offset}"
@@ -172,8 +123,6 @@ def test_the_master_takes_only_what_has_its_digest(shared):
     assert b"does not have the digest" in send(b"cd", offset=2).body
     assert {it.status for it in (send(b"abcde"), send(b"a", size=1 << 40), send(b"a", digest="../x"))} == {400}
     assert shared.master.request("POST", "/offerd/uploads/copy", b'{"x":' + b"[" * 5000, {}).status == 400
-    send(b"ab")  # The sender gives up.
-    becomes(lambda: list(shared.directory.glob("master/uploads/*.part")), [])
     settings = {"command": ["true"], "upload": "/etc"}
     assert b"not been uploaded" in Jobs(shared.master).request("/submit", {"settings": settings, "account": "x"}).body
 
