@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from harness.cluster import MESOS, OFFERD, Cluster
@@ -5,6 +7,13 @@ from harness.cluster import MESOS, OFFERD, Cluster
 
 def pytest_addoption(parser):
     parser.addoption("--mesos", action="store_true", help="start the real Apache Mesos in place of offerd's daemons")
+
+
+def pytest_configure():
+    """`nohup` and a shell's `&` ignore these signals. The programs that tests send them to would inherit that."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, a handler does not outlast `exec`.
 
 
 @pytest.fixture

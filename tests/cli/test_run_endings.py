@@ -17,7 +17,7 @@ def agent(cluster, terminal):
     return cluster.add_agent(max_completed_executors_per_framework=2)
 
 
-def test_the_one_failure_among_many_tasks_can_be_looked_into(terminal, agent):
+def test_the_one_failure_among_many_tasks_can_be_looked_into(terminal, cluster, agent):
     script = "test $OFFERD_TASK_INDEX != 3 || { echo oops; exit 9; }"
     result = terminal.run("run", "--count=36", "sh", "-c", script)
     assert result.returncode == 9
@@ -26,7 +26,8 @@ def test_the_one_failure_among_many_tasks_can_be_looked_into(terminal, agent):
     listing = terminal.run("ps", "--state=failed")
     assert re.search(f"{task_id} .* failed .* exited with status 9", listing.stdout)
     assert re.search(r"Not listed: \d+ ended tasks", listing.stderr)
-    dropped = terminal.run("logs", task_id.replace(".3", ".2"))
+    all_ids = {f"{task_id.removesuffix('.3')}.{index}" for index in range(36)}
+    dropped = terminal.run("logs", min(all_ids - cluster.master.task_states("completed_tasks").keys()))
     assert (dropped.returncode, "dropped" in dropped.stderr) == (5, True)
 
 

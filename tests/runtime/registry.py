@@ -12,6 +12,7 @@ import socket
 import subprocess
 import tarfile
 
+from harness.cluster import claim_ports
 from harness.waiting import eventually
 
 PROGRAMS = ("runc", "skopeo", "umoci", "docker-registry", "busybox")
@@ -103,8 +104,8 @@ def digest_of(blob):
 
 @contextlib.contextmanager
 def serving(directory, layout_directory, private=False):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    claim, ports = claim_ports()
+    port = next(ports)
     (directory / "htpasswd").write_text(_HTPASSWD)
     settings = {"version": 0.1, "http": {"addr": f"127.0.0.1:{port}"}, "log": {"level": "error"}}
     settings["storage"] = {"filesystem": {"rootdirectory": str(directory / "blobs")}}
@@ -117,7 +118,7 @@ def serving(directory, layout_directory, private=False):
             return client.connect_ex(("127.0.0.1", port)) == 0
 
     command, log = ["docker-registry", "serve", directory / "registry.yml"], directory / "access.log"
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL) as process:
+    with claim, log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL) as process:
         try:
             eventually(answers)
             yield Registry(layout_directory, f"127.0.0.1:{port}", process, log)

@@ -208,7 +208,8 @@ def test_init_is_process_1_and_passes_signals_on(machine, images):
 def test_whole_tree_gets_sigterm_and_the_grace_period(start, request, kind):
     machine = start(**{"launcher": "posix"} if kind == "posix" else {})
     container = mesos(request.getfixturevalue("images")["plain"]) if kind == "image" else None
-    app = "trap 'sleep 0.2; echo tidy; exit' TERM; echo up; sleep 100 & wait"
+    # The child says "up": a signal that came before it had dropped the trap would leave it running.
+    app = "trap 'sleep 0.2; echo tidy; exit' TERM; (echo up; exec sleep 100) & wait"
     key = machine.launch(shell('setsid sh -c "$APP" & wait; true', {"APP": app}, container))
     terminate(machine, key)
     assert (machine.ended(key).status, machine.read(key)) == (signal.SIGTERM, "up\ntidy\n")

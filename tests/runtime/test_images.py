@@ -101,7 +101,7 @@ def test_limits_hold_in_an_image(start, registry):
 
 
 def test_container_outlasts_the_agent_and_can_be_entered(machine, registry):
-    script = "trap 'exit 3' TERM; echo here > /note; (setsid sleep 100 &); echo up; sleep 100 & wait"
+    script = "trap 'exit 3' TERM; echo here > /note; (setsid sleep 100 &); sleep 100 & echo up; wait"
     key = machine.launch(shell(script, container=mesos(registry.push("app"))), mem=64)
     machine.until(lambda: machine.reports[key].pid and machine.line(key))
     machine.disconnect()

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from harness import messages as m
-from harness.cluster import OFFERD, Cluster
+from harness.cluster import OFFERD, Cluster, is_running
 from harness.waiting import becomes, eventually, stays
 from offerd.runtime.network import cni, namespace
 from offerd.runtime.network.settings import USUAL_PLUGINS_DIRS
@@ -339,4 +339,4 @@ def test_two_agents_share_the_bridge_and_a_supervisor_cleans_up_alone(site):
     end_all_tasks(Path(other.flags["work_dir"]))
     assert page(here, 80) == "here"
     site.kill("here")
-    becomes(lambda: [it for it in keepers if it.is_running() and it.status() != psutil.STATUS_ZOMBIE], [])
+    becomes(lambda: [it for it in keepers if is_running(it.pid)], [])

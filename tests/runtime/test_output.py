@@ -93,7 +93,7 @@ def test_task_that_has_removed_its_sandbox_runs_on(machine):
 def test_task_that_locks_its_pipe_or_floods_it_holds_up_no_other(start):
     machine = start(container_log_max_size="1MB", container_log_max_files=1)
     locking = (
-        "import os, socket; a, b = socket.socketpair(); open('up', 'w'); os.write(1, b'x'); os.splice(a.fileno(), 1, 9)"
+        "import os, socket; a, b = socket.socketpair(); os.write(1, b'x'); open('up', 'w'); os.splice(a.fileno(), 1, 9)"
     )
     reaper = psutil.Process(machine.host.supervisor.pid).parent()
     locker = machine.launch(f'{WAIT}; exec {sys.executable} -IS -c "{locking}"')
