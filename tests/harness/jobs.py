@@ -15,10 +15,10 @@ _TRY_AGAIN = (307, 502, 503)
 
 
 def framework_of(master):
-    """The process of this master's jobs framework, or None."""
+    """The process of this master's jobs framework, or None. To stop a child before its `exec` would stop the master."""
     with contextlib.suppress(psutil.Error):
         children = psutil.Process(master.process.pid).children()
-        return next((it for it in children if it.status() != psutil.STATUS_ZOMBIE), None)
+        return next((it for it in children if "offerd.jobs" in it.cmdline()), None)
 
 
 class Jobs:
