@@ -69,6 +69,7 @@ class LaunchPlan(NamedTuple):
     sandbox: AnchoredPath
     survives: float  # For how many seconds the process may run without an agent.
     user: User | None = None
+    directory: str = ""  # Where the program starts, if not in the sandbox. It is entered with the rights of `user`.
     limits: CgroupLimits | None = None
     parent: str = ""  # The key of the container that this one is nested in, which need not have a process.
     parent_limits: CgroupLimits | None = None
