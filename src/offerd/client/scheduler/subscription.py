@@ -164,7 +164,8 @@ class Subscription:
 
     async def _leave_on(self, stream: _Stream, tear_down: bool) -> bool:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stream.drain(), DRAIN_SECONDS if tear_down else None)
+            async with asyncio.timeout(DRAIN_SECONDS if tear_down else None):
+                await stream.drain()
         try:
             if tear_down:
                 call = Call(type=Call.TEARDOWN, framework_id=self.info.id)

@@ -67,7 +67,9 @@ def title(work: JobRecord | ServiceRecord) -> str:
 
 async def warn_of_obstacle(client: JobsClient, subject: str, settings: "Template", role: str) -> None:
     with suppress(OfferdError, TimeoutError):
-        if obstacle := await asyncio.wait_for(client.obstacle(settings, role), OBSTACLE_SECONDS):
+        async with asyncio.timeout(OBSTACLE_SECONDS):
+            obstacle = await client.obstacle(settings, role)
+        if obstacle:
             note(f"{subject} cannot start on this cluster. {obstacle} It waits for agents that suit it.")
 
 

@@ -113,7 +113,8 @@ class Run:
     async def _await_final_output(self, job: Job) -> None:
         """Wait for the killed tasks to end, and at most as long again while a pipe or a file takes their output."""
         with contextlib.suppress(TimeoutError, OfferdError):
-            await asyncio.wait_for(job.wait(), KILL_SECONDS)
+            async with asyncio.timeout(KILL_SECONDS):
+                await job.wait()
         for _ in range(KILL_SECONDS // FINAL_OUTPUT_SECONDS if job.done else 0):
             written = self._console.written
             await asyncio.sleep(FINAL_OUTPUT_SECONDS)
