@@ -19,12 +19,11 @@ from offerd.jobs.state.stored import Attempt, Home, StoredService, Submitter
 from offerd.jobs.state.world import ListedAgent
 from offerd.model.listings.jobs import AttemptState, ServiceState, Wait
 from offerd.model.services import Timer
+from offerd.model.tasks import next_backoff
 from offerd.model.units import format_time
 from offerd.wire.proto import mesos_pb2 as pb
 
 ATTEMPTS_KEPT = 1000
-# The wait before an instance restarts doubles each time. A run that outlasts the longest wait resets it.
-FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 0.25, 60.0
 MOVE_AHEAD_SECONDS = 900.0  # Instances leave an agent so long before its maintenance.
 CATCH_UP_SECONDS = 1.0  # After subscribing, for the updates that had queued up on the agents to arrive.
 CHECK_TIME_SECONDS = 60.0  # A wait for a time of day is cut into pieces of this length, since the clock may be set.
@@ -190,9 +189,8 @@ class Service:
         return [downtime for framework in frameworks for downtime in framework.downtimes()]
 
     def _back_off(self, version: int, index: int, ran_for: float) -> None:
-        last, seconds = self._backoffs.get((version, index)), FIRST_BACKOFF_SECONDS
-        if last and ran_for <= LONGEST_BACKOFF_SECONDS:
-            seconds = min(2 * last.seconds, LONGEST_BACKOFF_SECONDS)
+        last = self._backoffs.get((version, index))
+        seconds = next_backoff(last.seconds if last else 0.0, ran_for)
         self._backoffs[version, index] = _Backoff(seconds, self._clock.monotonic() + seconds)
 
     def _unsettle(self) -> None:

@@ -8,6 +8,7 @@ from offerd.jobs.core import JobsCore
 from offerd.jobs.state.world import ListedAgent, Listener, World
 from offerd.master.state.master import Master
 from offerd.model.errors import InvalidError, require
+from offerd.model.phrases import FAILED_OVER
 from offerd.model.services import address_of
 from offerd.simulator.clock import Process
 from offerd.simulator.faults.actors.framework import RECONNECT_SECONDS
@@ -104,7 +105,7 @@ class _Link:
             self._listener.receive(event)
             return
         self._connection.drop()
-        if "failed over" in event.error.message:  # The SUBSCRIBE of an earlier connection has arrived late.
+        if FAILED_OVER in event.error.message:  # The SUBSCRIBE of an earlier connection has arrived late.
             self._on_end()
         else:
             self._is_subscribed = False
