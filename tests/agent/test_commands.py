@@ -8,6 +8,7 @@ from offerd.agent.views import metrics
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.text_forms import parse_resources
 from offerd.model.tasks import TERMINAL_TASK_STATES
+from offerd.simulator.clock import EPOCH
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -97,6 +98,14 @@ def test_task_that_exits_cleanly_when_killed_is_killed(world):
     assert world.states() == ["STARTING", "RUNNING", "KILLED"]
     world.advance(10)
     assert world.signals() == [SIGTERM]
+
+
+def test_a_time_limit_holds_after_a_restart_with_the_clock_set_back(world, monkeypatch):
+    world.run(max_completion_time=duration(5))
+    monkeypatch.setattr("offerd.simulator.clock.EPOCH", EPOCH - 3600)
+    world.start()
+    world.advance(5)
+    assert SIGKILL in world.signals()
 
 
 def test_max_completion_time_counts_from_the_start_of_the_process(world):

@@ -60,6 +60,14 @@ def test_the_wait_before_a_retry_doubles_and_outlasts_a_restart(sim):
     assert [round(second.launched - first.ended) for first, second in pairwise(attempts)] == [4, 8, 16]
 
 
+def test_a_restart_with_a_slow_clock_puts_a_retry_off_by_at_most_its_wait(sim):
+    job = sim.submit(retries=1, FAILS=1, backoff="4s")
+    sim.advance(2)
+    sim.jobs.set_clock(-3600)
+    sim.restart()
+    assert sim.wait(job, 10).state == "succeeded"
+
+
 def test_a_task_without_retries_left_fails_its_job_but_not_the_other_tasks(sim):
     record = sim.wait(sim.submit(count=12, retries=1, FAILS=5, ONLY=2))
     assert (record.state, record.succeeded, record.failed, record.exit_code) == ("failed", 11, 1, FAILURE)

@@ -74,7 +74,8 @@ def watch(agent: Agent, executor: Executor) -> None:
         agent.signal(executor.name, signal.SIGTERM)
         runs.kill_within(agent, executor, executor.kill_at - agent.clock.time())
     elif executor.expires_at is not None:
-        wait = max(0, executor.expires_at - agent.clock.time())
+        left = max(0, executor.expires_at - agent.clock.time())
+        wait = min(left, executor.time_limit or left)  # The clock may have been set back.
         executor.set_timer(agent.clock.call_later(wait, _expire, agent, executor))
 
 

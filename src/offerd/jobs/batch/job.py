@@ -202,9 +202,12 @@ class Job:
 
     def add_retry(self, index: int, retry: Retry, *, is_new: bool) -> None:
         self._retries[index] = retry
+        clock = self._queue.state.clock
         if is_new:
             self._queue.retries.put(f"{self.id}/{index}", retry)
-        clock = self._queue.state.clock
+        else:  # It may have been stored by a clock that was ahead of this one.
+            longest = max(self._backoff_after(retry.failures), LOSS_BACKOFF_SECONDS * retry.losses)
+            retry.not_before = min(retry.not_before, clock.time() + longest)
         if (seconds := retry.not_before - clock.time()) > 0:
             clock.call_later(seconds, self._end_backoff, index, retry)
         else:
@@ -241,13 +244,16 @@ class Job:
     def _retry_after(self, attempt: Attempt, end: End, is_failure: bool) -> Retry:
         is_loss, seconds = end.state is AttemptState.LOST and not end.has_missed_turn, 0.0
         if is_failure:
-            first = self.stored.backoff
-            seconds = min(first * 2.0 ** min(attempt.failures, 64), max(first, LONGEST_BACKOFF_SECONDS))
+            seconds = self._backoff_after(attempt.failures + 1)
         elif is_loss:
             seconds = LOSS_BACKOFF_SECONDS * attempt.losses
         number = attempt.number + (is_failure or not end.never_ran)
         not_before = self._queue.state.clock.time() + seconds if seconds else 0.0
         return Retry(number, attempt.failures + is_failure, attempt.losses + is_loss, not_before)
+
+    def _backoff_after(self, failures: int) -> float:
+        first = self.stored.backoff
+        return min(first * 2.0 ** min(failures - 1, 64), max(first, LONGEST_BACKOFF_SECONDS))
 
     def _note_cause(self, attempt: Attempt, end: End) -> None:
         if not (stored := self.stored).reason:
