@@ -7,7 +7,10 @@ from yarl import URL
 
 from offerd import Operator
 from offerd.client.connection.http import Http
+from offerd.client.containers import stream_logs
 from offerd.model.errors import InvalidError, UnavailableError, UnsupportedError
+from offerd.wire import recordio
+from offerd.wire.proto.agent_pb2 import ProcessIO
 
 OK = b"HTTP/1.1 200 OK\r\n"
 
@@ -48,6 +51,33 @@ def fetch(answer, times=1, closes=True):
 )
 def test_every_framing_is_read_and_a_connection_is_kept_if_it_may_be(answer, closes):
     assert fetch(answer, 3, closes) == ([b"hi"] * 3, 3 if closes else 1)
+
+
+@pytest.mark.parametrize("turns", range(6))
+def test_a_reader_of_output_can_be_cancelled_just_as_output_arrives(turns):
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(OK + b"\r\n" + record)
+        await has_read.wait()
+        writer.write(record)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        readers[0].cancel()
+        writer.close()
+
+    async def read(http, port):
+        async for _ in stream_logs(http, f"http://127.0.0.1:{port}", "sandbox", follow=True):
+            has_read.set()
+
+    async def run():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, Http("agent") as http:
+            readers.append(asyncio.create_task(read(http, server.sockets[0].getsockname()[1])))
+            await asyncio.wait(readers)
+
+    output = ProcessIO(type=ProcessIO.DATA, data={"type": ProcessIO.Data.STDOUT, "data": b"y"})
+    record, has_read, readers = recordio.encode(output.SerializeToString()), asyncio.Event(), []
+    asyncio.run(run())
+    assert readers[0].cancelled()
 
 
 def test_a_connection_that_is_not_used_again_is_closed(monkeypatch):

@@ -5,10 +5,12 @@ import re
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
+from typing import NoReturn
 
 from yarl import URL
 
 from offerd.client.connection.http import PROTOBUF, Http
+from offerd.client.racing import race
 from offerd.client.sandbox import read_file
 from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
 from offerd.model.listings.records import ContainerId, TaskDetail
@@ -141,9 +143,15 @@ async def _next_input(inputs: "asyncio.Queue[bytes | pb.TTYInfo]") -> ProcessIO:
     return ProcessIO(type=ProcessIO.CONTROL, control=control(type=control.TTY_INFO, tty_info=given))
 
 
+async def _time_out() -> NoReturn:
+    """In a race, this loses to output that came while the process was suspended. `asyncio.timeout` would not."""
+    await asyncio.sleep(SILENCE_SECONDS)
+    raise TimeoutError
+
+
 async def _output(response: ClientResponse) -> AsyncIterator[ProcessIO.Data]:
     decoder, pieces = recordio.Decoder(), response.chunks()
-    while piece := await asyncio.wait_for(anext(pieces, b""), SILENCE_SECONDS):
+    while piece := await race(anext(pieces, b""), _time_out()):
         for record in map(ProcessIO.FromString, decoder.feed(piece)):
             if record.type == ProcessIO.DATA:
                 yield record.data

@@ -45,7 +45,8 @@ class _Driver:
 
     async def _flush(self) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(race(self._agent.drain(), self._agent_is_gone.wait()), LEAVE_SECONDS)
+            async with asyncio.timeout(LEAVE_SECONDS):
+                await race(self._agent.drain(), self._agent_is_gone.wait())
 
     async def stay_subscribed(self) -> None:
         """Apache's driver never calls `disconnected`. It waits for a restarted agent, and otherwise shuts down."""

@@ -101,7 +101,8 @@ class _Driver:
         self._is_ending = True
         if subscription := self._connected:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(subscription.leave(tear_down), LEAVE_SECONDS)
+                async with asyncio.timeout(LEAVE_SECONDS):
+                    await subscription.leave(tear_down)
 
     async def _subscribe_for_ever(self) -> NoReturn:
         master, last_warning = self._master, ""

@@ -80,7 +80,8 @@ class SupervisorConnection:
         for _ in range(CONNECT_ATTEMPTS):
             reader, writer = await asyncio.open_unix_connection(sock=self._dial(), limit=MAX_GREETING_BYTES)
             try:
-                greeting = await asyncio.wait_for(reader.readuntil(), GREETING_TIMEOUT_SECONDS)
+                async with asyncio.timeout(GREETING_TIMEOUT_SECONDS):
+                    greeting = await reader.readuntil()
             except (ConnectionError, asyncio.IncompleteReadError):
                 writer.close()
             except TimeoutError:
@@ -147,7 +148,8 @@ class SupervisorConnection:
         with contextlib.suppress(ProcessLookupError, TimeoutError), closing(pidfd_open(self.pid)) as process:
             loop.add_reader(process, exited.set)
             try:
-                await asyncio.wait_for(exited.wait(), EXIT_TIMEOUT_SECONDS)
+                async with asyncio.timeout(EXIT_TIMEOUT_SECONDS):
+                    await exited.wait()
             finally:
                 loop.remove_reader(process)
         self._reap()

@@ -81,6 +81,8 @@ async def _ask(client: JobsClient, options: argparse.Namespace) -> dict[str, Any
         return await client.why(framework.id)
     # A service or a job may have the name of its role.
     with suppress(OfferdError, TimeoutError):
-        if (work := await asyncio.wait_for(find_work(client, options.name, explain=True), NAMESAKE_SECONDS)).wait:
+        async with asyncio.timeout(NAMESAKE_SECONDS):
+            work = await find_work(client, options.name, explain=True)
+        if work.wait:
             answer["subjects"].insert(0, _about(work))
     return answer

@@ -36,7 +36,8 @@ class UploadKeeper:
         pause = None
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._is_due.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await self._is_due.wait()
             self._is_due.clear()
             try:
                 pause = await self._renew()

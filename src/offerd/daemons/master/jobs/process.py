@@ -65,7 +65,8 @@ class JobsProcess:
         """The first start is at the first call or, if work may be stored, after `delay` seconds at the latest."""
         may_have_work = self._config.zk or Path(os.fsdecode(self._config.work_dir), JOBS_FILE).exists()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._is_wanted.wait(), delay if may_have_work else None)
+            async with asyncio.timeout(delay if may_have_work else None):
+                await self._is_wanted.wait()
         self._has_begun, pause = True, FIRST_PAUSE_SECONDS
         while True:
             began = self._turn.loop.time()
@@ -104,7 +105,8 @@ class JobsProcess:
     async def _started(self, seconds: float) -> Channel:
         self._is_wanted.set()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._has_news.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._has_news.wait()
         if self._channel:
             return self._channel
         if self._failure:

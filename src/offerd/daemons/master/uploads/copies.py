@@ -66,7 +66,8 @@ class Copier:
         pause = None
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_changed.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await self._has_changed.wait()
             pause = FIRST_RETRY_SECONDS if self._has_changed.is_set() or not pause else _longer(pause)
             self._has_changed.clear()
             listed = [msgspec.json.decode(it, type=StoredUpload) for it in (self._table or {}).values()]
@@ -96,7 +97,8 @@ class Copier:
         with contextlib.suppress(OfferdError):  # ZooKeeper may be away.
             for address in (others := await self._others()):
                 with contextlib.suppress(OfferdError, TimeoutError):
-                    await asyncio.wait_for(self._read(address, upload, upload.size), 4 * FIRST_RETRY_SECONDS)
+                    async with asyncio.timeout(4 * FIRST_RETRY_SECONDS):
+                        await self._read(address, upload, upload.size)
                     return True
             return not others
         return False
