@@ -13,7 +13,8 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} does not answer, or refuses the monitor's credentials."
+          summary: "{{ $labels.instance }} does not answer, refuses the monitor's credentials, or is an agent that the
+            master does not know."
 
       - alert: OfferdAgentNotRegistered
         expr: offerd_agent_registered == 0

@@ -7,7 +7,9 @@ rule_files:
 scrape_configs:
   # Every master, since any of them may lead.
   - job_name: offerd-master
-    # A viewer, from `offerd user add`. With TLS, add `scheme: https` and `tls_config: {ca_file: ...}`.
+    scheme: https  # On a cluster without TLS, leave out `scheme` and `tls_config` in both jobs.
+    tls_config: {ca_file: ca.pem}
+    # A viewer, from `offerd user add`.
     basic_auth: &login
       username: monitor
       password_file: offerd-secret
@@ -15,6 +17,8 @@ scrape_configs:
       - targets: ["master1:5050", "master2:5050", "master3:5050"]
 
   - job_name: offerd-agent
+    scheme: https
+    tls_config: {ca_file: ca.pem}
     basic_auth: *login
     static_configs:
       - targets: ["192.0.2.101:5051", "192.0.2.102:5051"]  # By address, as in the URL of `offerd agents NAME`.

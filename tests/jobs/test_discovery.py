@@ -221,7 +221,6 @@ def test_a_viewer_finds_services_and_metrics_on_a_secured_cluster(tmp_path, prog
         agents = sorted(it.address for it in (site.first, site.second))
         config = (ROOT / "deploy/prometheus.yml").read_text().replace(', "master2:5050", "master3:5050"', "")
         config = config.replace("192.0.2.101:5051", agents[0]).replace("192.0.2.102:5051", agents[1])
-        config = re.sub(r"(- job_name: .*\n)", r"\1    scheme: https\n    tls_config: {ca_file: ca.pem}\n", config)
         programs.prometheus(config + SECURE_PROMETHEUS.removeprefix("scrape_configs:\n"), site.master.address)
         with_masters(f"https://{site.master.address}")
         programs.traefik(traefik.replace("LOGIN", b64encode(login.encode()).decode()), site.master.address)
