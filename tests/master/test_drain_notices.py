@@ -128,6 +128,17 @@ def test_a_cancelled_drain_rescinds_its_notice():
     assert site.kills_after(61)
 
 
+def test_a_clock_that_is_set_back_at_most_repeats_the_notice():
+    site = Site(60)
+    site.drain()
+    time = site.core.process.time
+    site.core.process.time = lambda: time() - 3600
+    site.core.wait(59)
+    assert not site.agent.take(internal.DrainSlaveMessage)
+    site.core.wait(62)
+    assert site.agent.take(internal.DrainSlaveMessage)
+
+
 def test_the_notice_goes_on_after_a_failover():
     site = Site(60)
     site.drain()

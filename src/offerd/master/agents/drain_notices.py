@@ -31,6 +31,14 @@ def give_notices(master: Master, agent: Agent) -> None:
         ask_afresh(master, agent)
 
 
+def restart_if_ahead(master: Master, agent: Agent) -> None:
+    """A notice that has yet to begin by the time of day, since that has been set back, begins now."""
+    began = master.registry.drain_notices.get(agent.id)
+    if began is not None and began.nanoseconds > (now := master.now()).nanoseconds:
+        master.registry.drain_notices.put(agent.id, now)
+        give_notices(master, agent)
+
+
 def notice_left(master: Master, agent: Agent) -> float:
     """The seconds for which the drain must still wait, unless tasks end sooner."""
     if agent.id not in master.registry.drain_notices:

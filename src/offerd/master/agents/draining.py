@@ -5,7 +5,7 @@ A deactivated agent gets no offers, and a drained one also loses its tasks, afte
 
 from functools import partial
 
-from offerd.master.agents.drain_notices import give_notices, notice_left
+from offerd.master.agents.drain_notices import give_notices, notice_left, restart_if_ahead
 from offerd.master.agents.removal import mark_gone
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent
@@ -98,6 +98,7 @@ def _kill_after_notice(master: Master, agent: Agent, config: pb.DrainConfig) -> 
     _cancel_timer(agent)
     if master.agents.is_in_transition(agent.id):  # Its tasks are not all known. This is called again once they are.
         return
+    restart_if_ahead(master, agent)
     if left := notice_left(master, agent):
         agent.drain_timer = master.clock.call_later(max(left, MIN_WAIT_SECONDS), continue_drain, master, agent)
         return
