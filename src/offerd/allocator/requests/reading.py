@@ -9,6 +9,7 @@ from offerd.allocator.state.records import Client, Framework, Request
 from offerd.allocator.state.subscription import match_cost_of
 from offerd.model.constraints import Constraint, check_count, read_constraint, read_selector
 from offerd.model.errors import InvalidError
+from offerd.model.phrases import INVALID_REQUEST
 from offerd.model.resources.decoding import from_encoded, require_few_resources
 from offerd.model.roles import lineage
 from offerd.model.slots.fitting import SlotSpec
@@ -41,7 +42,8 @@ def read_requests(
             if request.time_limit < inf:
                 _check_time_limit(request, state.run_times.maximums)
         except InvalidError as error:
-            raise InvalidError(f"Invalid request {repr(message.name) if message.name else number}: {error}") from None
+            which = repr(message.name) if message.name else number
+            raise InvalidError(f"{INVALID_REQUEST} {which}: {error}") from None
     # An earlier request may have been answered, or cancelled, between two steps.
     return [
         it if it.missing == it.count and not it.replaced else finish(read(message))
