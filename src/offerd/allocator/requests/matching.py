@@ -365,6 +365,8 @@ class Matcher:
 
     def _slots(self, request: Request, agent: Agent, spent: Vector) -> tuple[int, Resources, bool]:
         """Return how many slots the request may have on the agent now, from which pool, and whether they are lent."""
+        if not self._vectors.fits(request.need, agent.free_size):  # As on many agents that a gang noted long ago.
+            return 0, NOTHING, False
         unheld = self._cut.unheld(request.client, request, agent) if agent.holds else agent.free
         slots, pool = self._feasibility.slots_in(request, agent, unheld, spent)
         if request.may_borrow and (request.is_gang or not slots) and self._feasibility.reaches(request, agent):
