@@ -10,7 +10,6 @@ import msgspec
 
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
-from offerd.allocator.state.clients import without
 from offerd.allocator.state.records import Agent, Allocation, Grant, HeldAgent, Hold, Lack, Request, Role
 from offerd.allocator.state.run_times import Remaining
 from offerd.allocator.state.structures.vectors import Vector
@@ -97,8 +96,9 @@ class Forecaster:
 
     def _youngest(self, hold: Hold, scope: Role, lacking: Vector) -> list[Allocation] | None:
         """Return tasks that would give back what is lacking. Young ones are the least likely to be services."""
-        clients = self._state.clients.members(without(scope.mask, self._within_guarantee(hold, scope, lacking)))
-        by_client = [reversed(client.allocations) for client in clients if client.allocations]
+        spared = self._within_guarantee(hold, scope, lacking)
+        clients = [it for role in scope.subtree() for it in role.own.clients if it.allocations and not it.mask & spared]
+        by_client = [reversed(it.allocations) for it in sorted(clients, key=attrgetter("index"), reverse=True)]
         tasks = []
         for allocation in merge(*by_client, key=attrgetter("started"), reverse=True):
             if not lacking:

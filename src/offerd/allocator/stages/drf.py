@@ -52,7 +52,8 @@ class DRFSorter:
         self._random_roles = state.settings.role_sorter == "random"
         self._random_frameworks = state.settings.framework_sorter == "random"
         self.listed = 0  # The clients that the queues take to have demand.
-        self._skipped, self._is_behind = 0, False
+        self.skipped = 0  # Queue entries that picks have passed over, since clients without demand were last shed.
+        self._is_behind = False
         self.is_large = False  # It has too many clients to rate them all in one turn.
         self.flat = 0  # Clients in a top-level role without children: their demand changes nobody's share.
         self._fullness: list[float] | None = None  # The root's fractions, for all ratings of one pass.
@@ -148,12 +149,12 @@ class DRFSorter:
             start = bisect_left(queue, cursor[1]) if cursor and among & cursor[0] == among else 0
             for place in range(start, len(queue)):
                 if (entry := queue[place])[3].mask & among:
-                    self._skipped += place - start
+                    self.skipped += place - start
                     if place > SKIPS_PER_RATING:
                         parent.cursor = among, entry[:3]
                     return entry[3]
         nodes = [entry[3] for entry in queue if entry[3].mask & among]
-        self._skipped += len(queue) - len(nodes)
+        self.skipped += len(queue) - len(nodes)
         left = self._draw() * sum(node.weight for node in nodes)
         for node in nodes:
             if (left := left - node.weight) < 0:
@@ -174,9 +175,9 @@ class DRFSorter:
     def _list(self, with_demand: int, may_shed: bool) -> None:
         # Flat clients stay listed when they have no demand, until skipping them has cost more than to shed them.
         listed = with_demand | self.listed & self.flat
-        skipped = self._skipped if may_shed else 0
+        skipped = self.skipped if may_shed else 0
         if skipped > SKIPS_PER_RATING and skipped > SKIPS_PER_RATING * (listed ^ with_demand).bit_count():
-            listed, self._skipped = with_demand, 0
+            listed, self.skipped = with_demand, 0
         if listed != self.listed:
             for client in self._clients.members(listed ^ self.listed):
                 self._to_rate[client] = None

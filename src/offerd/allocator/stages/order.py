@@ -18,6 +18,8 @@ from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
 from offerd.allocator.state.records import Client, Round
 
+SKIPS_PER_COST = 16  # As round.py counts it. A pick among a few of 10,000 clients may pass over all the rest.
+
 
 class OrderStage:
     def __init__(self, state: State, sorter: DRFSorter) -> None:
@@ -32,7 +34,11 @@ class OrderStage:
     def first_in(self, round: Round, among: int) -> tuple[Client, bool]:
         """Return who is first of `among` in that round, and whether that is because of an unmet guarantee."""
         among, with_demand, by_guarantee = self._earliest_class(among, round.demand, round.no_guarantee, round.had_part)
-        return self._sorter.first(among, with_demand), by_guarantee
+        skipped = self._sorter.skipped
+        client = self._sorter.first(among, with_demand)
+        if self._sorter.is_large:
+            round.cost += (self._sorter.skipped - skipped) // SKIPS_PER_COST
+        return client, by_guarantee
 
     def is_ready(self, among: int, others: int, no_guarantee: int = 0) -> bool:
         """Whether such a pick from a large sorter is quick. If not, the slice must end for it to catch up."""
