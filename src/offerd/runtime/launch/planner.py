@@ -3,8 +3,10 @@
 import os
 import pwd
 import resource
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import msgspec
 
@@ -130,13 +132,14 @@ class LaunchPlanner:
         rlimits |= {limit[0]: limit for limit in ulimits}
         network = NetworkView() if notes.has_image else self._networks.view(container.run)
         is_renamed = network.hostname not in ("", container.run.container_id, container.run.parent)
-        program, argv = spec.program, spec.argv
+        program, argv, directory = spec.program, spec.argv, ""
         environment = {**spec.environment, **self._gpus.environment(notes.gpus)}
         if program and not notes.has_image:
-            if directory := environment.get(WORKDIR_VARIABLE):
-                program, argv = _in_directory(directory, program, argv)
+            workdir = environment.get(WORKDIR_VARIABLE, "")
             if notes.confines_host:  # runc would enter the sandbox as root, and follow a link that a task has made.
-                program, argv = _in_directory(container.sandbox.path, program, argv)
+                program, argv = _in_directory(str(Path(container.sandbox.path, workdir)), program, argv)
+            elif directory := workdir:
+                environment["PWD"] = str(Path(container.sandbox.path, workdir))  # Makefiles read it.
             if notes.has_upload or notes.environment:
                 environment = request.with_prefixes(environment, uploads.prefixes_of(settings, container, notes))
             if SET_USER_VARIABLE in environment:
@@ -153,6 +156,7 @@ class LaunchPlanner:
             turn=(spec.runs_after, TURN_SECONDS) if spec.runs_after else None,
             tenant=(container.allotment.role, container.run.framework_id),
             user=account,
+            directory=directory,
             rlimits=list(rlimits.values()),
             # Otherwise any user could become root, by mounting a file of their own on /etc/passwd and running `su`.
             # A host name of their own choice could likewise gain them another machine's rules for `sudo`.
@@ -221,8 +225,12 @@ class LaunchPlanner:
 
 
 def _in_directory(directory: str, program: str, argv: Sequence[str]) -> tuple[str, list[str]]:
-    """The shell changes the directory, so that this happens with the rights of the task's user."""
-    return "/bin/sh", ["sh", "-c", 'cd -- "$1" && shift && exec "$@"', "sh", directory, program, *argv[1:]]
+    """A shell changes the directory, so that this happens with the rights of the task's user.
+
+    bash passes on a variable whose name it cannot use, such as `server.port`, where dash drops it.
+    """
+    shell = shutil.which("bash", path=os.defpath) or "/bin/sh"
+    return shell, ["sh", "-c", 'cd -- "$1" && shift && exec "$@"', "sh", directory, program, *argv[1:]]
 
 
 def _login_variables(uid: int) -> dict[str, str]:

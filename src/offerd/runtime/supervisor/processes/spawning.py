@@ -72,6 +72,8 @@ def of_task(plan: LaunchPlan, stdio: Sequence[int | str], join_files: Sequence[s
     if plan.user:
         uid, gid, groups = plan.user
         calls += [(os.setgroups, (groups,)), (os.setgid, (gid,)), (os.setuid, (uid,))]
+    if plan.directory:
+        calls.append((os.chdir, (plan.directory.encode(),)))
     return _execution(calls, plan.program, plan.argv, variables)
 
 
