@@ -43,6 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         atexit.register(_exit_at_once, statuses)
         statuses.append(main(sys.argv[1:]))
         return statuses[0]
+    _fill_closed_descriptors()
     if is_completing():
         from offerd.cli.completion import answer_shell
 
@@ -64,12 +65,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"offerd {command}: {os.fsencode(garbled[0])!r} is not UTF-8 text, as arguments must be.", file=sys.stderr
         )
         return Exit.USAGE
-    _fill_closed_descriptors()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For a name that the locale cannot write.
     try:
         status = command_main(command)(rest) or 0
-        print(end="", flush=True)
+        sys.stdout.flush()
     except OSError as error:
         if not isinstance(error, BrokenPipeError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -87,7 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _exit_at_once(statuses: list[int]) -> None:
     """The last handler at exit. It spares the time in which Python would take every module apart."""
     if statuses:
-        with suppress(AttributeError, OSError):  # A stream may be closed or absent.
+        with suppress(OSError):
             sys.stdout.flush()
             sys.stderr.flush()
         os._exit(statuses[0])
@@ -108,6 +108,9 @@ def _fill_closed_descriptors() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # `print` would send what is meant for a stderr of None to stdout.
+            setattr(sys, name, os.fdopen(number, "w" if number else "r", errors="backslashreplace"))
 
 
 def _help() -> str:
