@@ -38,6 +38,7 @@ class Queue(Protocol):
 
     state: State
     retries: Table[Retry]
+    used_values: Table[str]
 
     def settings_of(self, job: StoredJob) -> BatchJob: ...
 
@@ -64,6 +65,7 @@ class Job:
         "request",
         "role",
         "stored",
+        "used_values",
     )
 
     def __init__(self, queue: Queue, stored: StoredJob, request: Request) -> None:
@@ -71,6 +73,7 @@ class Job:
         self._framework = queue.state.frameworks[stored.framework]
         self.id, self.role = str(stored.id), self._framework.role
         self.live: dict[int, Attempt] = {}  # By index.
+        self.used_values: dict[int, str] = {}  # By index, the value of `one_per` of each task that has ended for good.
         self._in_series: set[int] = set()  # The live indexes that were launched to run after another on its slot.
         self._retries: dict[int, Retry] = {}
         self._due: dict[int, None] = {}  # The indexes of the retries whose back-off is over.
@@ -119,6 +122,8 @@ class Job:
         if not self.is_stopping:
             stored.state = JobState.FAILED if stored.failed else JobState.SUCCEEDED
             stored.exit_code = stored.exit_code if stored.failed else 0
+        for index in self.used_values:
+            self._queue.used_values.delete(f"{self.id}/{index}")
         self._queue.finish(stored)
 
     def stop(self, state: JobState, reason: str) -> None:
@@ -137,9 +142,12 @@ class Job:
         self.stop(JobState.FAILED, reason)
 
     def find_places(self, offers: Sequence[MergedOffer], count: int) -> list[Place]:
-        request, agents = self.request, (it.agent for it in self.live.values())
-        occupied = {it.agent.attributes[request.one_per] for it in self.live.values()} if request.one_per else ()
-        same = next((it.agent.attributes[request.same] for it in self.live.values()), None) if request.same else None
+        request, occupied, same = self.request, set(self.used_values.values()), self.stored.same
+        if request.one_per:
+            occupied.update(it.agent.attributes[request.one_per] for it in self.live.values())
+        if request.same:
+            same = next((it.agent.attributes[request.same] for it in self.live.values()), same)
+        agents = (it.agent for it in self.live.values())
         return place(request, count, offers, occupied, same, agents)
 
     def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]:
@@ -186,7 +194,10 @@ class Job:
         elif is_failure and attempt.failures >= self.stored.retries:
             self.stored.failed += 1
             self._note_cause(attempt, end)
-        elif end.state is not AttemptState.SUCCEEDED:
+            self._keep_place(attempt)
+        elif end.state is AttemptState.SUCCEEDED:
+            self._keep_place(attempt)
+        else:
             self.add_retry(attempt.index, self._retry_after(attempt, end, is_failure), is_new=True)
         self._queue.save(self.stored)
         # Most ends change nothing that the master needs to hear of.
@@ -197,6 +208,7 @@ class Job:
         """An attempt that was given up as lost had succeeded, so its task need not run again."""
         if not self.request.gang and self._drop_retry(attempt.index):
             self.stored.succeeded += 1
+            self._keep_place(attempt)
             self._queue.save(self.stored)
             self.recount()
 
@@ -259,6 +271,15 @@ class Job:
         if not (stored := self.stored).reason:
             task = f"Task {attempt.index}" if stored.count > 1 else "Its task"
             stored.exit_code, stored.reason = end.exit_code, f"{task} failed on {attempt.agent.hostname}: {end.cause}"
+
+    def _keep_place(self, attempt: Attempt) -> None:
+        """`one_per` and `same` also hold between a task that has ended for good and those that start later."""
+        request, attributes = self.request, attempt.agent.attributes
+        if request.same:
+            self.stored.same = attributes[request.same]
+        if request.one_per:
+            value = self.used_values[attempt.index] = attributes[request.one_per]
+            self._queue.used_values.put(f"{self.id}/{attempt.index}", value)
 
     def _end_member(self, attempt: Attempt, end: End, is_failure: bool) -> None:
         """A gang's tasks know each other's addresses, so if one does not succeed, all end and start again."""

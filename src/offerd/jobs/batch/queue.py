@@ -36,6 +36,7 @@ class JobQueue:
         self._settings_table = Table(state.store, "settings", msgspec.Raw)
         self._indexes_table = Table(state.store, "indexes", Ranges)
         self.retries = Table(state.store, "retries", Retry)
+        self.used_values = Table(state.store, "used_values", str)
         self._settings = {int(key): bytes(raw) for key, raw in self._settings_table.load()}
         jobs = (it for _, it in self._jobs.load() if it.id in self._settings and it.framework in state.frameworks)
         self.by_id = {it.id: it for it in sorted(jobs, key=lambda it: it.id)}
@@ -67,6 +68,10 @@ class JobQueue:
             job_id, index = map(int, key.split("/"))
             if job := self.unended.get(job_id):
                 job.add_retry(index, retry, is_new=False)
+        for key, value in self.used_values.load():
+            job_id, index = map(int, key.split("/"))
+            if job := self.unended.get(job_id):
+                job.used_values[index] = value
         for job in list(self.unended.values()):
             self._check_dependencies(job)
         self._prune_hourly()

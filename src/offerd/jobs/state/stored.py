@@ -109,6 +109,7 @@ class StoredJob(Record):
     exit_code: int | None = None
     gang_end: AttemptState | None = None  # Why the gang's other tasks are being killed.
     image_digest: str = ""
+    same: str | None = None  # The value of the attribute `same`, once a task has ended for good.
 
 
 class StoredDefinition(Record):
