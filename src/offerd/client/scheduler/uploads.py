@@ -21,6 +21,11 @@ class UploadKeeper:
         self._on_sent: dict[TrackedJob, Callable[[], object]] = {}
         self._is_due = asyncio.Event()
 
+    @property
+    def is_sending(self) -> bool:
+        """Whether a job has not asked for resources yet, since the master lacks its uploads."""
+        return bool(self._on_sent)
+
     def keep(self, job: TrackedJob, on_sent: Callable[[], object] | None = None) -> None:
         """Call this whenever a job may have more uploads. They are kept until it is done."""
         if len(self._needs.get(job, ())) < len(job.uploads):

@@ -93,7 +93,8 @@ class Service:
         if launcher := next((it for it in self._launchers.values() if it.waiting), None):
             home = self.homes.by_index.get(launcher.indexes[0])
             if home and launcher.release.settings.persistent_volume:
-                return Wait(f"Instance {launcher.indexes[0]} waits for room on {home.hostname}, where its volume is.")
+                place = f"{home.hostname}, where its volume is"
+                return Wait(f"Instance {launcher.indexes[0]} waits until {place}, is active and has room.")
             return launcher.release.framework.wait_of(launcher, avoids_downtimes=bool(self.leaving()))
         now = self._clock.monotonic()
         if left := min((it.until - now for it in self._backoffs.values() if it.until > now), default=0):
