@@ -15,7 +15,8 @@ class Clock(Protocol):
     def monotonic(self) -> float:
         """Seconds that never run backwards, for deadlines."""
 
-    def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Timer: ...
+    def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Timer:
+        """The timer may fire a few milliseconds early, and does not follow a step of the time of day."""
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         """Run once the input at hand has been handled, and before the output that it caused leaves."""
