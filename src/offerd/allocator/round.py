@@ -49,7 +49,6 @@ class Rounds:
 
         if agent.holds:
             self._serve_holds(agent)
-            self._holds.forget_kept_out(agent)
         takers = self._eligible.takers(agent) if clients.offerable and agent.free else 0
         requesters = self._state.requests.requesters(agent) if clients.requesting else 0
         if requesters and agent.holds:

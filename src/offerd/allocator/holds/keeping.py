@@ -153,11 +153,6 @@ class Holds:
                     hold.lack = Lack.NOTHING
                 return
 
-    def forget_kept_out(self, agent: Agent) -> None:
-        """The round that begins notes again whom the holds keep out."""
-        for hold in agent.holds:
-            hold.agents[agent].kept_out = 0
-
     def not_kept_out(self, agent: Agent, requesters: int) -> int:
         """Judge all requesters of a held agent at once. Return those that the holds may leave a slot for."""
         state, left = self._state, requesters
@@ -353,6 +348,7 @@ class Holds:
                 state.quotas.note_more_room(request.client.role)
             for agent, held in hold.agents.items():
                 if held.kept_out & backfillers and agent.free:
+                    held.kept_out = 0
                     if held.closed_until > self._time.now:
                         state.queue.wake(agent, held.closed_until)
                     else:

@@ -479,7 +479,7 @@ class HeldAgent:
     closed_until: float = -inf  # Nothing is backfilled before then.
     claimed: Vector = 0  # The quota that its slots need.
     returning: dict[Allocation, Role] = field(default_factory=dict)  # The blockers whose quota it counts on.
-    kept_out: int = 0  # The clients that it has bound here, since the agent's last round began.
+    kept_out: int = 0  # The clients that it has bound here, since a review last gave the agent a round.
 
     # holds/forecast.py
     forecast_at: float = -inf
