@@ -29,6 +29,7 @@ from offerd.daemons.master.jobs.channel import (
     Config,
     Failure,
     Heartbeat,
+    Kill,
     Message,
 )
 from offerd.daemons.shell import LoopClock, is_bug, keep_expiring_caches
@@ -78,7 +79,10 @@ async def _serve(config: Config, turn: Turn, channel: Channel, messages: AsyncIt
     """Return once the master has gone."""
     async with open_backend(config) as backend:
         store, lister = GroupedStore(backend, partial(_fail, channel)), AgentLister(config, channel)
-        world = World(LoopClock(turn), store, random.random, partial(MasterLink, config), lister.ask)
+        subscribe = partial(MasterLink, config)
+        world = World(
+            LoopClock(turn), store, random.random, subscribe, lister.ask, lambda *ids: channel.send(Kill(*ids))
+        )
         core = call_core(_load, world, channel)
         log.info("the jobs framework has started", pid=os.getpid(), unended_jobs=len(core.queue.unended))
         calls = Calls(core, channel.send)

@@ -202,8 +202,10 @@ class Framework:
         self.lost()
         self._link, self._rejection = None, reason
         is_removed = FRAMEWORK_REMOVED in reason
-        # A kill cannot be sent without a subscription. The task is killed if it turns up again.
-        for attempt in [it for it in self.attempts.values() if is_removed or it.is_killed]:
+        ending = [it for it in self.attempts.values() if is_removed or it.is_killed]
+        if ending and not is_removed:  # Each rejection repeats this, since a new master may not have known the tasks.
+            self._world.kill(self._stored.id, [it.task_id for it in ending])
+        for attempt in ending:  # Without a subscription, nothing tells how they end.
             if not attempt.is_lost:
                 self._end(attempt, End(AttemptState.LOST, self._world.clock.time(), reason), may_return=True)
             if is_removed:

@@ -45,6 +45,7 @@ class World:
     subscribe: Callable[[pb.FrameworkInfo, Listener], Link]  # With the rights of the framework's principal.
     # Calls back once, later, with the agents that are registered or with None if the master did not answer.
     list_agents: Callable[[Callable[[list[ListedAgent] | None], None]], None]
+    kill: Callable[[str, list[str]], None]  # Takes the IDs of a framework and its tasks, and needs no subscription.
 
     def new_token(self, digits: int) -> str:
         return f"{int(self.random() * 16**digits):0{digits}x}"

@@ -1,5 +1,7 @@
 """Kills tasks and shuts executors down. An agent that is away is sent the message when it returns."""
 
+from collections.abc import Sequence
+
 import structlog
 
 from offerd.master.state.master import Master
@@ -45,6 +47,19 @@ def kill(master: Master, framework: Framework, call: views.SchedulerCall.Kill) -
         log.warning("a kill names another agent than that of the live task", task_id=ids.text(task_id))
     else:
         reconcile_task(master, framework, task_id, agent_id)
+
+
+def kill_for(master: Master, framework_id: str, task_ids: Sequence[str]) -> None:
+    """Kill tasks on behalf of a framework that cannot subscribe. Those that are not known are passed over."""
+
+    def steps(framework: Framework) -> Job:
+        for task_id in map(ids.encode, task_ids):
+            if (task := framework.tasks.get(task_id)) and task.allocation and not task.kill:
+                send_kill(master, task)
+            yield None
+
+    if framework := master.frameworks.get(ids.encode(framework_id)):
+        master.backlog.add(steps(framework))
 
 
 def send_kill(master: Master, task: Task, policy: bytes | None = None, cause: internal.KillCause | None = None) -> None:

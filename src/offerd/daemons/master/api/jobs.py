@@ -13,6 +13,7 @@ from offerd.daemons.master.jobs.channel import Config
 from offerd.daemons.master.jobs.process import JobsProcess
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
+from offerd.master.tasks.kills import kill_for
 from offerd.master.views.operator import encode_agent
 from offerd.master.views.snapshot import current_listing
 from offerd.model.access.acls import Rule, Rules
@@ -53,7 +54,7 @@ def add_jobs(
         "ERROR" if flags.quiet else flags.logging_level,
         flags.log_format,
     )
-    process = JobsProcess(shell.turn, config, partial(_list_agents, master))
+    process = JobsProcess(shell.turn, config, partial(_list_agents, master), partial(kill_for, master))
     delay = min(len(master.agents.recovered) * DELAY_PER_AGENT_SECONDS, LONGEST_DELAY_SECONDS)
     shell.run_for_term(process.keep_running(delay))
     shell.router.add(PATH, _JobsApi(process, access).serve, _METHODS)

@@ -74,7 +74,14 @@ class Agents(_Message):
     listed: list[bytes]  # Each as GET_AGENTS has it, in protobuf.
 
 
-Message: TypeAlias = Config | Call | Reply | Heartbeat | Failure | ListAgents | Agents
+class Kill(_Message):
+    """Kills tasks of a framework that may no longer subscribe, and so cannot do that itself."""
+
+    framework_id: str
+    task_ids: list[str]
+
+
+Message: TypeAlias = Config | Call | Reply | Heartbeat | Failure | ListAgents | Agents | Kill
 
 _decode = msgspec.msgpack.Decoder(Message).decode
 

@@ -18,7 +18,17 @@ from typing import NoReturn
 import msgspec
 import structlog
 
-from offerd.daemons.master.jobs.channel import Agents, Call, Channel, Config, Failure, Heartbeat, ListAgents, Reply
+from offerd.daemons.master.jobs.channel import (
+    Agents,
+    Call,
+    Channel,
+    Config,
+    Failure,
+    Heartbeat,
+    Kill,
+    ListAgents,
+    Reply,
+)
 from offerd.daemons.master.jobs.stores import JOBS_FILE
 from offerd.model.errors import OfferdError, UnavailableError
 from offerd.model.metrics import Family, Sample, Samples
@@ -47,10 +57,14 @@ log = structlog.get_logger()
 
 class JobsProcess:
     def __init__(
-        self, turn: Turn, config: Config, list_agents: Callable[[Callable[[list[bytes]], None]], None]
+        self,
+        turn: Turn,
+        config: Config,
+        list_agents: Callable[[Callable[[list[bytes]], None]], None],
+        kill: Callable[[str, list[str]], None],
     ) -> None:
         """`list_agents` calls back with what `Agents` holds."""
-        self._turn, self._config, self._list_agents = turn, config, list_agents
+        self._turn, self._config, self._list_agents, self._kill = turn, config, list_agents, kill
         self._channel: Channel | None = None  # Set while the framework takes calls.
         self._failure: Failure | None = None  # Why the last framework ended, until another takes calls.
         self._has_news = asyncio.Event()  # Set while a call need not wait: it is either taken or refused.
@@ -154,6 +168,8 @@ class JobsProcess:
                                 silence.reschedule(self._turn.loop.time() + SILENCE_SECONDS)
                         case ListAgents():
                             self._list_agents(lambda listed: channel.send(Agents(listed)))
+                        case Kill():
+                            self._kill(message.framework_id, message.task_ids)
                         case Failure():
                             return message
         except TimeoutError:

@@ -7,6 +7,7 @@ from offerd.client.jobs.placement import Agent
 from offerd.jobs.core import JobsCore
 from offerd.jobs.state.world import ListedAgent, Listener, World
 from offerd.master.state.master import Master
+from offerd.master.tasks.kills import kill_for
 from offerd.model.errors import InvalidError, require
 from offerd.model.phrases import FAILED_OVER
 from offerd.model.services import address_of
@@ -46,7 +47,14 @@ class SimulatedJobs:
         self.process = process = env.process(JOBS_HOST)
         process.on_death += [partial(env.trace.note, JOBS_HOST, "DIES"), partial(env.after_downtime, self._start)]
         store, subscribe = VirtualStore(self.disk, process), partial(_Link, self, process)
-        self.core = JobsCore(World(process, store, env.random.random, subscribe, partial(self._list_agents, process)))
+        list_agents = partial(self._list_agents, process)
+        self.core = JobsCore(World(process, store, env.random.random, subscribe, list_agents, self._kill))
+
+    def _kill(self, framework_id: str, task_ids: list[str]) -> None:
+        for task_id in task_ids:
+            self.tasks[task_id].kill_was_sent = True
+        if self.master.process.alive:
+            kill_for(self.master.core, framework_id, task_ids)
 
     def _list_agents(self, process: Process, on_listed: Callable[[list[ListedAgent] | None], None]) -> None:
         delay = partial(self.env.network.latency.draw, self.env.random)
