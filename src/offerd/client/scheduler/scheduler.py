@@ -112,6 +112,11 @@ class Scheduler:
         return self._exit is not None and self._subscription.connected
 
     @property
+    def is_uploading(self) -> bool:
+        """Whether a job waits until its upload has been sent."""
+        return self._exit is not None and self._uploads.is_sending
+
+    @property
     def jobs(self) -> Mapping[str, Job]:
         """The jobs that have not ended, by name or ID, with those of an earlier scheduler."""
         return self._tracker.jobs if self._exit else {}

@@ -47,6 +47,8 @@ async def _cause(scheduler: Scheduler, request: Request) -> str:
 
     if obstacle := explain_obstacle(request, scheduler.role, await scheduler.operator.agent_totals()):
         return f"{obstacle} Ask for what the agents have, or add some that suit it: the job waits for them."
+    if scheduler.is_uploading:
+        return "The upload is still being sent to the master."
     subjects = (await scheduler.operator.why(scheduler.framework_id))["subjects"] if scheduler.on_offerd else []
     reasons = [it for subject in subjects for it in subject["reasons"] if it["code"] not in CODES_ABOUT_OFFERS]
     if not reasons:
