@@ -15,6 +15,7 @@ from collections.abc import Generator, Iterator
 from typing import NamedTuple, TypeAlias
 
 from offerd.model.errors import InvalidError
+from offerd.store.replacing import refuse_special_file
 
 _HEAD = struct.Struct("!HHBQ")  # Depth, mode, and the lengths of the name and of the content.
 START, END = b"offerd archive 1\n", bytes(_HEAD.size)
@@ -159,6 +160,7 @@ class Unpacker:
 
     def _clear(self, name: bytes) -> None:
         if self._overwrites:
+            refuse_special_file(name, self._folders[-1].descriptor)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(name, dir_fd=self._folders[-1].descriptor)
 

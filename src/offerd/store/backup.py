@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from offerd.store.group_commit import StoreError, Tables, check_format
+from offerd.store.replacing import refuse_special_file
 
 FORMAT_VERSION = 2  # Version 1 has the same form, and lacks only some tables.
 
@@ -27,6 +28,9 @@ def write_backup(path: Path, tables: Tables) -> None:
     """Write atomically, so that an earlier file of that name stays whole until the new one is complete."""
     backup = _Backup("offerd registry", FORMAT_VERSION, {name: sorted(rows.items()) for name, rows in tables.items()})
     try:
+        if path.is_symlink():  # Such as /dev/stdout.
+            raise OSError(0, "It is a link, and would be replaced. Name a plain file")
+        refuse_special_file(path)
         descriptor, name = tempfile.mkstemp(dir=path.parent)
         try:
             with os.fdopen(descriptor, "wb") as draft:

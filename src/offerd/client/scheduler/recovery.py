@@ -12,6 +12,7 @@ from offerd.client.operator.operator import Operator
 from offerd.model.errors import InvalidError
 from offerd.model.listings.records import LIVE_STATES
 from offerd.model.resources.ranges import Ranges
+from offerd.store.replacing import refuse_special_file
 
 _FRAMEWORK_ID = re.compile(r"[!-.0-~]{0,255}")
 
@@ -32,6 +33,7 @@ def read_id(file: Path) -> str:
 def write_id(file: Path, framework_id: str) -> None:
     draft = file.with_name(f".offerd-{os.urandom(8).hex()}")
     try:
+        refuse_special_file(file)
         file.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("x") as output:
             print(framework_id, file=output, flush=True)

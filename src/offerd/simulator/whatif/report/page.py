@@ -22,6 +22,7 @@ from offerd.simulator.whatif.report.summary import (
     role_table,
 )
 from offerd.simulator.whatif.scenario.reader import Scenario
+from offerd.store.replacing import refuse_special_file
 
 COLOURS = ("#3b78d8", "#e8862e", "#2fa47a", "#d9506b", "#8d68cf", "#c2a323", "#35adc9", "#a06a4b", "#8b94a3")
 RESOURCE_COLOURS = ("#56637a", "#b455b8", "#7fae3a", "#b98f55")
@@ -36,6 +37,7 @@ def write_page(file: Path, scenario: Scenario, reports: Sequence[PolicyReport]) 
     target = file.resolve()
     draft = target.with_name(f".offerd-{os.getpid()}.html")
     try:
+        refuse_special_file(target)
         draft.write_text(render(scenario, reports), "utf-8")
         with suppress(FileNotFoundError):
             shutil.copymode(target, draft)
