@@ -10,6 +10,7 @@ def test_no_task_follows_another_on_a_host(sim, outcome):
     sim.restart()
     sim.advance(10)
     assert sorted(it.hostname for it in sim.attempts(job)) == sorted(sim.machines)
+    assert sim.job(job).wait.reason.endswith("It needs a hostname that no task has had.")
     sim.core.cancel(sim.caller, job)
     sim.advance(1)
     assert not sim.jobs.disk.tables["used_values"]
@@ -27,7 +28,8 @@ def test_a_later_task_waits_for_the_host_of_the_first(sim):
     sim.advance(3)
     sim.restart()
     sim.advance(3)
-    assert len(sim.attempts(job)) == 1
+    [first] = sim.attempts(job)
+    assert sim.job(job).wait.reason.endswith(f"It needs the hostname {first.hostname!r}.")
     sim.operate("REACTIVATE_AGENT", agent_id=agent)
     assert sim.wait(job).succeeded == 2
     assert len({it.hostname for it in sim.attempts(job)}) == 1

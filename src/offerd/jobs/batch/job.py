@@ -101,7 +101,12 @@ class Job:
     def wait(self) -> Wait | None:
         stored = self.stored
         if self.waiting:
-            return self._framework.wait_of(self)
+            wait = self._framework.wait_of(self)
+            if stored.same is not None:
+                return replace(wait, reason=f"{wait.reason} It needs the {self.request.same} {stored.same!r}.")
+            if self.used_values:
+                return replace(wait, reason=f"{wait.reason} It needs a {self.request.one_per} that no task has had.")
+            return wait
         if stored.unmet:
             return Wait(f"Waiting for job {', '.join(map(str, stored.unmet[:10]))} to succeed.")
         if stored.behind:
