@@ -15,6 +15,7 @@ from offerd.model.services import Timer
 
 COST_PER_SLICE = 1500  # About 10 ms, with the sending of the offers.
 SLICE_SECONDS = 0.015  # Ends a slice whose rounds are slow, as on agents with very many reservations.
+LEAST_SECONDS_FOR_ROUNDS = 0.005  # Of a slice that its other work has used up.
 TIMERS_PER_SLICE = 300  # Of each kind.
 TIMER_SLACK = 0.001  # An event loop may wake a little early.
 
@@ -86,7 +87,7 @@ class AllocationLoop:
         if state.time.due_at <= now:
             self._fire_timers()
         commit, monotonic = self._stages.commit, self._clock.monotonic
-        deadline = now + SLICE_SECONDS
+        deadline = max(now + SLICE_SECONDS, monotonic() + LEAST_SECONDS_FOR_ROUNDS)
         if state.queue.dirty and commit.stale:
             changes.offer_timeouts.recheck_stale()
         if changes.offer_timeouts.next_time() <= now:
