@@ -174,14 +174,14 @@ def test_tasks_without_a_limit_are_judged_by_those_that_have_ended(rig):
     assert deciding(waiting)["expected_start"] == pytest.approx(rig.clock.time() + 60, abs=1)
 
 
-def test_a_higher_priority_in_the_role_decides_and_makes_the_start_a_lower_bound(rig):
+def test_a_higher_priority_in_the_role_decides_and_may_put_the_start_off(rig):
     low, high = (rig.subscribe("a", suppressed=True, name=name) for name in ("low", "high"))
     running(rig, low, rig.agent(), "cpus:4", 60)
     low.request(request("cpus:4"))
     high.request(request("cpus:4", priority=5))
     first = deciding(low)
     assert (first["code"], first["ahead"][0]["framework_name"]) == ("queued", "high")
-    assert first["outlook"].endswith("in 1m at the earliest.")
+    assert first["outlook"].endswith("in about 1m, or later if others go first.")
     assert deciding(high)["code"] in ("in_use", "gathering")
 
 

@@ -245,7 +245,7 @@ def _prospect(seconds: float, is_after_others: bool) -> str:
     if seconds < 1:
         return "should start at any moment"
     rounded = format_time(round(seconds, -1 if seconds > 120 else None))
-    return f"should start in {rounded} at the earliest" if is_after_others else f"should start in about {rounded}"
+    return f"should start in about {rounded}" + (", or later if others go first" if is_after_others else "")
 
 
 def _labelled(client: Client, reasons: list[Reason]) -> list[Reason]:
