@@ -48,6 +48,13 @@ def test_size_changes_no_share_beside_a_role_that_is_far_ahead_on_agents_of_its_
     assert large == approx(small, rel=0.15)
 
 
+def test_a_gang_that_fills_the_cluster_for_long_gets_no_more_than_its_share(simulate):
+    small = work("small", tasks=20000, duration={"exponential": 100})
+    gangs = work("gangs", start=50, jobs=100, gang=True, tasks=8, cpus=8, duration=900)
+    shares = column(simulate(toml([{"count": 8, "resources": "cpus:8"}], small, gangs, until=20000)), "share")
+    assert shares[0] == approx(shares[1], rel=0.1)
+
+
 def test_many_roles_in_a_tree_keep_their_shares(simulate):
     roles = [*(f"a/{number}" for number in range(20)), "b/1", "b/2"]
     busy = [work(role, tasks=2000, duration={"uniform": [5, 15]}) for role in roles]

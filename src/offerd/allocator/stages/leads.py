@@ -145,6 +145,8 @@ class Leads:
             yield from self._pace()
             shares[node] = dominant(node.granted & LANE << shift if _is_parent(node) else node.granted)[0]
         widest = LEAD_RANGE * max(answer.share / node.weight for node, answer in answers.items())
+        # A lead that could not hold one run of a sibling's large answer would forget a part of every such run.
+        largest_run = max(answer.share / node.weight * answer.seconds for node, answer in answers.items())
         sums = sum(shares.values()), sum(it.weight for it in shares)
         ranked = sorted([(share / it.weight, it.weight, it.mask) for it, share in shares.items()], key=itemgetter(0, 1))
         yield from self._pace(len(shares))
@@ -162,7 +164,7 @@ class Leads:
             seconds_per_run = max(answer.seconds, usual, interval)
             most_steps = max(MOST_LEAD_ANSWERS, int(MOST_LEAD_PART * level / step))
             if abs(difference) <= widest or difference * node.lead < 0 or (node.held and difference < 0):
-                most = max(LEAD_RUNS_REMEMBERED * seconds_per_run * step * most_steps, abs(node.lead))
+                most = max(LEAD_RUNS_REMEMBERED * seconds_per_run * step * most_steps, largest_run, abs(node.lead))
                 node.lead = max(-most, min(node.lead + difference * seconds, most))
             runs = abs(node.lead) / (step * seconds_per_run)
             # It goes on until the lead is gone, since each change of course may leave a machine idle for a while.
