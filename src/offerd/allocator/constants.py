@@ -35,7 +35,7 @@ ENDS_REMEMBERED = 256  # The latest ends of tasks, which show how often each siz
 
 # Leads. See stages/leads.py.
 LEAD_RANGE = 3  # A difference in share adds to a lead if it is within this many of the largest answers.
-MOST_LEAD_ANSWERS = 2  # A lead moves a role or framework in order by at most this many answers,
+MOST_LEAD_ANSWERS = 2  # A lead moves a node in order by at most this many answers, at its lightest sibling's weight,
 MOST_LEAD_PART = 0.15  # or by this part of its fair share, if that is more.
 LEAD_RUNS_REMEMBERED = 8  # A lead grows to at most that much, for this many runs of a task.
 LEAD_SAMPLES_PER_RUN = 16  # Shares are added to leads this often in the usual run time of a task.

@@ -55,6 +55,14 @@ def test_a_gang_that_fills_the_cluster_for_long_gets_no_more_than_its_share(simu
     assert shares[0] == approx(shares[1], rel=0.1)
 
 
+def test_a_gang_of_a_heavier_role_that_fills_the_cluster_leaves_the_lighter_its_share(simulate):
+    small = work("small", tasks=20000, duration=300)
+    gangs = work("gangs", start=50, jobs=600, gang=True, tasks=2, cpus=8, duration=900)
+    agents, roles = [{"count": 2, "resources": "cpus:8"}], {"gangs": {"weight": 4}}
+    result = simulate(toml(agents, small, gangs, until=400_000, roles=roles))
+    assert result["roles"]["small"]["share"] == approx(result["cluster"]["share"] / 5, rel=0.1)
+
+
 def test_many_roles_in_a_tree_keep_their_shares(simulate):
     roles = [*(f"a/{number}" for number in range(20)), "b/1", "b/2"]
     busy = [work(role, tasks=2000, duration={"uniform": [5, 15]}) for role in roles]

@@ -147,6 +147,7 @@ class Leads:
         widest = LEAD_RANGE * max(answer.share / node.weight for node, answer in answers.items())
         # A lead that could not hold one run of a sibling's large answer would forget a part of every such run.
         largest_run = max(answer.share / node.weight * answer.seconds for node, answer in answers.items())
+        lightest = min(node.weight for node in answers)
         sums = sum(shares.values()), sum(it.weight for it in shares)
         ranked = sorted([(share / it.weight, it.weight, it.mask) for it, share in shares.items()], key=itemgetter(0, 1))
         yield from self._pace(len(shares))
@@ -162,7 +163,8 @@ class Leads:
                 self._set_bias(node, 0.0)
                 continue
             seconds_per_run = max(answer.seconds, usual, interval)
-            most_steps = max(MOST_LEAD_ANSWERS, int(MOST_LEAD_PART * level / step))
+            # The room of one answer raises a lighter sibling's weighted share by more than one step.
+            most_steps = max(int(MOST_LEAD_ANSWERS * node.weight / lightest), int(MOST_LEAD_PART * level / step))
             if abs(difference) <= widest or difference * node.lead < 0 or (node.held and difference < 0):
                 most = max(LEAD_RUNS_REMEMBERED * seconds_per_run * step * most_steps, largest_run, abs(node.lead))
                 node.lead = max(-most, min(node.lead + difference * seconds, most))
