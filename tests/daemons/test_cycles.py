@@ -3,9 +3,11 @@
 import itertools
 import json
 import signal
+import subprocess
 import sys
 
 import psutil
+import pytest
 
 from harness import wire
 from harness.messages import cpus, create, destroy, disk, dynamic, ident, mem, reserve, volume, window
@@ -136,6 +138,21 @@ def test_free_pages_between_blocks_in_use_go_back_to_the_system():
     before = psutil.Process().memory_info().rss
     release_free_memory()
     assert before - psutil.Process().memory_info().rss > 20_000_000
+
+
+@pytest.mark.parametrize("is_reusing", [True, False])
+def test_large_blocks_go_back_to_the_system_at_once_unless_they_are_reused(is_reusing):
+    program = f"""
+import psutil
+from offerd.daemons.garbage import reuse_large_blocks
+reuse_large_blocks({is_reusing})
+large, lasting = zip(*((b"%1000000d" % it, b"%40000d" % it) for it in range(30)))
+before = psutil.Process().memory_info().rss
+del large
+print(before - psutil.Process().memory_info().rss)
+"""
+    freed = int(subprocess.check_output([sys.executable, "-c", program]))
+    assert freed == pytest.approx(0 if is_reusing else 30_000_000, abs=5_000_000)
 
 
 def test_a_full_collection_waits_for_growth_and_an_idle_moment_but_not_for_ever():

@@ -27,7 +27,8 @@ GROWTH_WITH_MANY_RECORDS = 2.0  # The JSON that readers leave in the records tak
 SETTLING_SECONDS = 120.0  # So that one collection follows a phase of growth.
 LONGEST_WAIT_FOR_IDLE_SECONDS = 300.0
 MAX_CPU_SHARE = 0.002  # Full collections may take this share of the time.
-LARGEST_HEAP_BLOCK_BYTES, KEPT_FREE_BYTES = 4 << 20, 8 << 20
+# In bytes, the largest block that glibc puts in its heap, and how much it keeps free at the heap's end.
+REUSING_LIMITS, RELEASING_LIMITS = (4 << 20, 8 << 20), (128 << 10, 1 << 20)
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _libc = ctypes.CDLL(None)
@@ -58,11 +59,16 @@ def collect_everything() -> int:
     return gc.collect()
 
 
-def reuse_large_blocks() -> None:
-    """Otherwise glibc may give back the pages of each slice of a large answer, and fault them in again for the next."""
+def reuse_large_blocks(is_reusing: bool = True) -> None:
+    """Choose whether glibc keeps large blocks in its heap, or gives each back to the system when it is freed.
+
+    Reuse spares the page faults for each slice of a large answer. But small blocks that last then split the free ones,
+    and the heap keeps growing by a few MB an hour, which only a small daemon would notice.
+    """
     if mallopt := getattr(_libc, "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, LARGEST_HEAP_BLOCK_BYTES)
-        mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
+        largest_block, kept_free = REUSING_LIMITS if is_reusing else RELEASING_LIMITS
+        mallopt(_M_MMAP_THRESHOLD, largest_block)
+        mallopt(_M_TRIM_THRESHOLD, kept_free)
 
 
 def release_free_memory() -> None:
@@ -112,7 +118,9 @@ async def keep_collecting(count_records: Callable[[], int] = lambda: 0) -> None:
             await asyncio.sleep(CHECK_SECONDS)
             start = time.process_time()
             is_idle = start - before < CHECK_SECONDS * IDLE_CPU_SHARE
-            if count_records() <= MANY_RECORDS:  # A larger heap could stall.
+            is_small = count_records() <= MANY_RECORDS
+            reuse_large_blocks(not (is_small and is_idle))
+            if is_small:  # A larger heap could stall.
                 release_free_memory()
             if schedule.is_time(time.monotonic(), resident_pages(), is_idle, count_records()):
                 freed, took = collect_everything(), time.process_time() - start
