@@ -36,7 +36,8 @@ def act(teams, visit):
         before = len(teams.audited())
         dialog.get_by_role("button", name=label).press("Enter")
         expect(dialog).to_have_count(0)
-        assert [(it["principal"], it["action"]) for it in teams.audited()[before:]].count((user[0], audited)) == 1
+        # A refusal has no principal, and one may come at any time, as from an agent that stopped while it logged in.
+        assert [(it.get("principal"), it["action"]) for it in teams.audited()[before:]].count((user[0], audited)) == 1
         return page
 
     return act
