@@ -121,5 +121,7 @@ def test_a_job_outlives_a_failover_of_masters_and_a_lost_task_manager(tmp_path):
         assert job.process.wait(PATIENCE) == 0, job.log.read_text()
         assert "sums [(0,249500), (1,250000)]" in job.log.read_text()
 
-        ended = ["TASK_FAILED", "TASK_KILLED", "TASK_KILLED"]  # Flink gives idle task managers back.
-        becomes(lambda: sorted(second.task_states("completed_tasks").values()), ended, PATIENCE)
+        # Flink gives idle task managers back. So it does with the replacement, if it notices the loss only much later.
+        becomes(task_managers, [], PATIENCE)
+        ends = [["TASK_FAILED", *["TASK_KILLED"] * given_back] for given_back in (2, 3)]
+        eventually(lambda: sorted(second.task_states("completed_tasks").values()) in ends, PATIENCE)
